@@ -10,16 +10,14 @@ from fedsim.config.world import Buffering
 from fedsim.training.algorithm import Algorithm
 
 
-class FedBuff(Algorithm):
+class FedBuff(Algorithm, Buffering):
     """Clients work without waiting for one another, and the server steps whenever enough updates have arrived."""
 
     buffer: int = option(10, "arrivals for each step, but at most clients.per_round", ge=1)
-    staleness: float = option(0.5, "an update counts (1 + the server's steps meanwhile) to minus this power", ge=0)
-    server_lr: float = option(1.0, "multiplies the buffer's mean update", gt=0)
 
     @property
     def buffering(self) -> Buffering:
-        return Buffering(buffer=self.buffer, staleness=self.staleness, server_lr=self.server_lr)
+        return self
 
 
 class FedAsync(FedBuff):

@@ -58,7 +58,7 @@ class FedGen(Algorithm):
             scales = torch.tensor([alpha * _BATCH / round.settings.local.batch_size, beta], device=round.device)
             extras = {"generator": received["generator"], "scales": scales}
         weights = (yield Fit(received["model"], extras)).weights
-        path = classifier_of(round.bench.module("untouched"))[0]
+        path = classifier_of(round.blueprint)[0]
         head = {name: weights[f"{path}.{name}"] for name in ("weight", "bias") if f"{path}.{name}" in weights}
         return Upload(average={"model": weights}, whole={"head": head, "labels": {"counts": client.class_counts()}})
 

@@ -36,7 +36,7 @@ class FedPer(Algorithm):
 
     def parted(self, weights: Tensors, round: Round) -> tuple[Tensors, Tensors]:
         """Those that are shared, and those that are the client's own."""
-        layers = set(self.own_layers(round.bench.module("untouched", round.variant)))
+        layers = set(self.own_layers(round.blueprint))
         own = {name: tensor for name, tensor in weights.items() if name.rpartition(".")[0] in layers}
         return {name: tensor for name, tensor in weights.items() if name not in own}, own
 

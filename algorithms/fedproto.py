@@ -64,7 +64,7 @@ class FedProto(Algorithm):
         round = client.round
         table, known = self._table(state.get("prototypes", {}), round)
         head, possible = (
-            classifier_of(round.bench.module("untouched", round.variant))[0],
+            classifier_of(round.blueprint)[0],
             known * client.class_counts() > 0,
         )
         nearest = {

@@ -44,7 +44,7 @@ class HeteroFL(Algorithm):
         round, counts = client.round, client.class_counts()
         held = (counts > 0).float() if self.mask else torch.ones_like(counts).float()
         trained = yield Fit(round.first_weights() | received["model"], {"held": held})
-        weights, head = _without_statistics(trained.weights, round), classifier_of(_blank(round))[0]
+        weights, head = _without_statistics(trained.weights, round), classifier_of(round.blueprint)[0]
         say = dict.fromkeys(weights, held.new_ones(())) | {f"{head}.weight": held[:, None], f"{head}.bias": held}
         return Upload(average={"model": weights}, weight={"model": say})
 
@@ -55,7 +55,7 @@ class HeteroFL(Algorithm):
         round, refined = distillation.round, dict(state)
         # In a world, nobody may arrive in the next evaluated round, which then shows this one's model.
         needed = round.settings.evaluates(round.number) or round.settings.world.is_on
-        if needed and statistics_names(_blank(round)):
+        if needed and statistics_names(round.blueprint):
             for level in round.bench.variants.all:
                 group = statistics_group(level) if level.is_slice else "model"
                 refined[group] = state[group] | self._statistics(round.of(level), state)
@@ -75,10 +75,6 @@ class HeteroFL(Algorithm):
         return {name: model.get_buffer(name) for name in sorted(statistics_names(model))}
 
 
-def _blank(round: Round) -> nn.Module:
-    return round.bench.module("untouched", round.variant)
-
-
 def _without_statistics(weights: Tensors, round: Round) -> Tensors:
-    statistics = statistics_names(_blank(round))
+    statistics = statistics_names(round.blueprint)
     return {name: tensor for name, tensor in weights.items() if name not in statistics}

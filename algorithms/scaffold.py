@@ -1,9 +1,8 @@
-"""Karimireddy et al., "SCAFFOLD: Stochastic Controlled Averaging for Federated Learning" (ICML 2020), with its option
-II.
+"""Karimireddy et al., "SCAFFOLD: Stochastic Controlled Averaging for Federated Learning" (ICML 2020).
 
-It follows NIID-Bench's account; the zero start, the plain mean and the server rate of 1 were not checked against the
-paper. Departure: under momentum the correction passes through it, and the mean gradient is recovered with FedNova's
-count of work. Buffers are averaged, and have no control.
+This is its option II, by NIID-Bench's account; the zero start, the plain mean and the server rate of 1 were not checked
+against the paper. Departure: under momentum the correction passes through it, and the mean gradient is recovered with
+FedNova's count of work. Buffers are averaged, and have no control.
 """
 
 from collections.abc import Mapping

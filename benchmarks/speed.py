@@ -24,10 +24,10 @@ import fedsim
 from fedsim.config.files import to_yaml
 from fedsim.config.layers import gather
 from fedsim.config.validation import validate
+from fedsim.engine.arithmetic import processor_name
 from fedsim.engine.cohort import candidates
 from fedsim.engine.grouping import resolved
 from fedsim.engine.plan import make_plan
-from fedsim.engine.worker import processor_name
 from fedsim.records.journal import Entry
 from fedsim.training.tensors import unpack
 

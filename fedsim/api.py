@@ -24,7 +24,7 @@ def run(
     """Runs a YAML file or a mapping of settings; with neither, the demo.
 
     `overrides` are `key=value` strings, as on the command line. `out` defaults to a new folder under `runs/`.
-    With `resume`, a run that `out` already holds goes on. Raises `BadInput` before anything starts, and
+    With `resume`, a run that `out` already holds goes on. Raises `BadInput` before any training, and
     `RunFailed` afterwards.
     """
     if isinstance(experiment, Mapping):

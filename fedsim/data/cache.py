@@ -6,6 +6,7 @@ import os
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from tokenize import TokenError
 from typing import Any
@@ -19,6 +20,10 @@ from fedsim.errors import BadInput
 
 # Raise this when a reader comes to decode the same files differently.
 _VERSION = 1
+_LONG_DECODING_BYTES = 20 * 10**6
+
+# Called before files that take seconds are decoded.
+before_long_decoding: ContextVar[Callable[[], None]] = ContextVar("before_long_decoding", default=lambda: None)
 
 
 def cache_folder() -> Path:
@@ -42,9 +47,17 @@ def writing(target: Path) -> Iterator[None]:
 def cached(files: Sequence[Path], decode: Callable[[], Source], key: str = "") -> Source:
     """What `decode` makes of `files`, mapped read-only from disk."""
     digest = hashlib.sha256(json.dumps([_VERSION, key]).encode())
+    size = 0
     for file in files:
         digest.update(json.dumps([str(file), (status := file.stat()).st_size, status.st_mtime_ns]).encode())
-    return load(_entry(digest.hexdigest(), decode))
+        size += status.st_size
+
+    def announced() -> Source:
+        if size >= _LONG_DECODING_BYTES:
+            before_long_decoding.get()()
+        return decode()
+
+    return load(_entry(digest.hexdigest(), announced))
 
 
 def store(source: Source) -> Path:

@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 
 from fedsim.config.schema import HOLDOUT, Data
 from fedsim.data.convert import convert
-from fedsim.data.named import NAMED
 from fedsim.data.readers.files import Wanted
 from fedsim.data.source import Labels, Rows, Source, Split
 from fedsim.data.sources import read_source
@@ -156,9 +155,9 @@ def _proxy(own: Source, parts: dict[str, _Part], settings: Data, shape: tuple[in
         )
     if settings.proxy not in (None, settings.source):
         source = _read("data.proxy", str(settings.proxy), Wanted(shape[:2]))
-    elif own.proxy is not None and settings.proxy is None and settings.source not in NAMED:
+    elif own.proxy is not None and settings.proxy is None and not own.proxy_is_apart:
         return select(own.proxy, np.arange(len(own.proxy) - len(own.train.images)))
-    elif own.proxy is None or (len(parts["train"][1]) < len(own.train.images) and settings.source not in NAMED):
+    elif own.proxy is None or (len(parts["train"][1]) < len(own.train.images) and not own.proxy_is_apart):
         return select(own.train.images, parts["train"][1])  # never the images that were held out
     else:
         source = own

@@ -24,4 +24,5 @@ def read_mini() -> Source:
         test=Split(arrays["test_images"], arrays["test_labels"]),
         classes=_NAMES,
         proxy=arrays["proxy_images"],
+        proxy_is_apart=True,
     )

@@ -23,12 +23,12 @@ class Source:
     train: Split
     test: Split | None = None
     classes: tuple[str, ...] = ()
-    # Images set aside for distillation. As a proxy, a source without them gives its training images.
-    # A user's source that has unlabelled images keeps those here, followed by the labelled ones.
+    # All that it offers as a proxy, if that is more than its training images: the unlabelled ones, then those.
     proxy: Images | None = None
     validation: Split | None = None
     clients: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()  # what the reader skipped or assumed
+    proxy_is_apart: bool = False  # it holds none of the training images
 
     @property
     def splits(self) -> dict[str, Split]:

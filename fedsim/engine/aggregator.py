@@ -59,7 +59,7 @@ class Aggregator(Worker):
 
     def _noised(self, privacy: DpFedAvg, model: Tensors, totals: Totals, number: int) -> Totals:
         """A frozen parameter tells nothing of any client, and stays as it is."""
-        parameters = self.bench.module("untouched").named_parameters(remove_duplicate=False)
+        parameters = self.bench.blueprint().named_parameters(remove_duplicate=False)
         frozen = {name for name, parameter in parameters if not parameter.requires_grad}
         trained = {name: tensor for name, tensor in model.items() if name not in frozen}
         noised = privacy.noised(trained, totals.mean.get("model", model), totals.clients, self.settings, number)

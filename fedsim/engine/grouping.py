@@ -8,10 +8,11 @@ from torch import Tensor, nn
 from torch.nn.modules.conv import _ConvNd
 from torch.nn.modules.dropout import _DropoutNd
 
+from fedsim.engine.arithmetic import pinned_arithmetic
 from fedsim.engine.messages import Assignment
 from fedsim.engine.plan import Plan
 from fedsim.engine.visits import Visits
-from fedsim.engine.worker import Worker, WorkFailed, pinned_arithmetic
+from fedsim.engine.worker import Worker, WorkFailed
 from fedsim.errors import BadInput
 from fedsim.models.variants import Variant
 from fedsim.records.origin import plugin_names
@@ -43,6 +44,7 @@ def resolved(plan: Plan, device: str) -> Plan:
             "engine.dense: needs linear layers and ReLUs alone, the plain loss, SGD without clipping, "
             "and fp32 on a CPU. Set it to auto."
         )
+    graphs = _graphs(plan, device)
     if buffering(settings):
         if {block, stack} - {"auto", 1}:
             raise BadInput("engine.block: under asynchrony each client is a block and a stack of its own. Set auto.")
@@ -54,7 +56,26 @@ def resolved(plan: Plan, device: str) -> Plan:
         block = _block(plan, stack, quick=stack > 1 or not _convolves(plan))
     if stack > block:
         raise BadInput(f"engine.stack: {stack} clients do not fit a block of {block}. Lower it, or raise engine.block.")
-    return replace(plan, settings=settings.changed("engine", device=device, block=block, stack=stack, dense=dense))
+    chosen = settings.changed("engine", device=device, block=block, stack=stack, dense=dense, graphs=graphs)
+    return replace(plan, settings=chosen)
+
+
+def _graphs(plan: Plan, device: str) -> bool:
+    """A graph repeats the kernels that it recorded, whatever a user's Python would have done at a later step."""
+    wanted, possible = plan.settings.engine.graphs, device == "cuda" and _has_plain_loss(plan)
+    if wanted == "auto":
+        return possible and not _has_users_code(plan)
+    if wanted and not possible:
+        raise BadInput("engine.graphs: needs a GPU, and an algorithm with the plain loss. Set it to auto.")
+    return wanted
+
+
+def _has_plain_loss(plan: Plan) -> bool:
+    return type(plan.algorithm).loss is Algorithm.loss
+
+
+def _has_users_code(plan: Plan) -> bool:
+    return any(key.startswith(("algorithm.", "model.")) for key in plugin_names(plan.settings.as_tree()))
 
 
 def _block(plan: Plan, stack: int, *, quick: bool) -> int:
@@ -68,8 +89,7 @@ def _block(plan: Plan, stack: int, *, quick: bool) -> int:
 def _is_dense(plan: Plan, device: str) -> bool:
     engine, bench = plan.settings.engine, Workbench(plan.settings, plan.data, CPU)
     plain = device == "cpu" and engine.precision == "fp32" and not engine.compile and suits(plan.settings.local)
-    plain_loss = type(plan.algorithm).loss is Algorithm.loss
-    return plain and plain_loss and all(dense_layers(bench.build(variant)) for variant in plan.variants.all)
+    return plain and _has_plain_loss(plan) and all(dense_layers(bench.build(variant)) for variant in plan.variants.all)
 
 
 def _dense_stack(plan: Plan) -> int:
@@ -101,8 +121,7 @@ def _stack(plan: Plan, device: str) -> int:
     clients, weights, stacks = _STACK_LIMITS[device]
     fitting = weights // max(sum(parameter.numel() for parameter in _models(plan).parameters()), 1)
     stack = max(min(clients, fitting, math.ceil(settings.clients.cohort / stacks)), 1)
-    users_code = any(key.startswith(("algorithm.", "model.")) for key in plugin_names(settings.as_tree()))
-    doubtful = plan.variants.architectures if stack > 1 and users_code else []
+    doubtful = plan.variants.architectures if stack > 1 and _has_users_code(plan) else []
     return stack if all(_stacks_faithfully(plan, variant) for variant in doubtful) else 1
 
 
@@ -118,7 +137,7 @@ class _Undropped(Workbench):
 def _stacks_faithfully(plan: Plan, variant: Variant) -> bool:
     """Trains three small, uneven clients both ways. A user's code may be impure, or mix the samples of a batch."""
     settings = plan.settings.changed("local", batch_size=6, epochs=None, steps=2, optimizer="sgd", lr=1e-3)
-    settings = settings.changed("engine", device="cpu", precision="fp32")
+    settings = settings.changed("engine", device="cpu", precision="fp32", graphs=False)
     rows = [np.arange(size) % len(plan.data.train.labels) for size in (11, 9, 4)]
     clients = [Assignment(0, own, variant.name) for own in rows]
     results = []

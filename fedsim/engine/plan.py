@@ -14,10 +14,11 @@ from fedsim.config.validation import build
 from fedsim.data.dataset import Dataset, Loader, load_dataset
 from fedsim.data.population import Population
 from fedsim.data.source import Rows
+from fedsim.engine.arithmetic import pinned_arithmetic
 from fedsim.engine.jobs import reading_on_the_head
 from fedsim.engine.messages import Assignment
 from fedsim.engine.rehearsal import rehearse
-from fedsim.engine.worker import Worker, WorkFailed, pinned_arithmetic, users_traceback
+from fedsim.engine.worker import Worker, WorkFailed, users_traceback
 from fedsim.errors import BadInput
 from fedsim.models.pretrained import read_weights
 from fedsim.models.variants import Variant, Variants
@@ -74,11 +75,9 @@ def make_plan(settings: Experiment, load: Loader = load_dataset) -> Plan:
             population = Population(settings, data)
         settings = _spelled_out(settings, len(population.rows))
         variants = Variants(settings)
-        if (
-            trace
-            and (untraced := next((id for id in range(len(population.rows)) if id not in trace), None)) is not None
-        ):
-            log.warning(f"world.trace: clients without a row, such as {untraced}, follow the rest of `world`.")
+        untraced = (id for id in range(len(population.rows)) if id not in trace)
+        if trace and (first := next(untraced, None)) is not None:
+            log.warning(f"world.trace: clients without a row, such as {first}, follow the rest of `world`.")
         if files := [variant.recipe.weights for variant in variants.all if variant.recipe.weights]:
             with reading_on_the_head():
                 data = replace(data, weights={file: read_weights(file) for file in files})

@@ -13,8 +13,9 @@ from ray import cloudpickle
 
 from fedsim.config.schema import Experiment
 from fedsim.data.dataset import Dataset
+from fedsim.engine.arithmetic import pinned_arithmetic
 from fedsim.engine.backend import WORKERS, Actor, Role, Seat
-from fedsim.engine.worker import WorkFailed, pinned_arithmetic, users_traceback
+from fedsim.engine.worker import WorkFailed, users_traceback
 
 
 def _keep_freed_memory() -> None:

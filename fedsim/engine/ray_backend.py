@@ -18,6 +18,7 @@ from fedsim.engine import ray_actors as actors
 from fedsim.engine.backend import Actor, ActorLost, Backend, Handle, Node, Seat, ValueLost
 from fedsim.engine.inline import local_gpu_memory
 from fedsim.engine.jobs import in_job
+from fedsim.engine.placement import Demand, place
 from fedsim.engine.ray_session import joined_ray, local_cpus, private_ray
 from fedsim.engine.worker import WorkFailed
 from fedsim.errors import BadInput
@@ -88,6 +89,10 @@ class RayBackend(Backend):
         actor = actors.obtain(seat, "DEFAULT" if self._private else _on(seat.node))
         actor.load.remote(seat.role, self._settings, self._data)
         return actor
+
+    def warm_up(self, demand: Demand) -> None:
+        for seat, actor in [(seat, actors.obtain(seat, _on(seat.node))) for seat in place(demand, self.nodes())]:
+            actors.give_back(seat, actor)
 
     def release(self, seat: Seat, actor: Actor) -> None:
         actors.give_back(seat, actor)

@@ -94,7 +94,7 @@ class Costing:
         return counter.flops / size, sum(bytes_ for place, bytes_ in kept.items() if place not in weights) / size
 
     def _trains(self, job: Job, name: str) -> bool:
-        untouched = self._worker.bench.module("untouched", job.client.round.variant).get_parameter(name)
+        untouched = self._worker.bench.blueprint(job.client.round.variant).get_parameter(name)
         return untouched.requires_grad and (job.fit.only is None or name in job.fit.only)
 
 

@@ -7,9 +7,11 @@ from pathlib import Path
 
 from fedsim.config.schema import Engine, Experiment
 from fedsim.data.dataset import Loader, load_dataset
+from fedsim.engine.arithmetic import pinned_arithmetic
 from fedsim.engine.backend import Backend
 from fedsim.engine.driver import Driver
 from fedsim.engine.grouping import resolved
+from fedsim.engine.head_start import head_start
 from fedsim.engine.inline import InlineBackend
 from fedsim.engine.jobs import require_lasting
 from fedsim.engine.plan import Plan, make_plan
@@ -17,7 +19,6 @@ from fedsim.engine.pool import Pool
 from fedsim.engine.progress import Display
 from fedsim.engine.resuming import require_same_run, with_earlier_choices
 from fedsim.engine.sizing import fit_to_cluster
-from fedsim.engine.worker import pinned_arithmetic
 from fedsim.errors import BadInput, Diverged, RunFailed
 from fedsim.records.checkpoints import Checkpoint
 from fedsim.records.files import Damaged
@@ -51,7 +52,7 @@ class Surroundings:
 def run_experiment(settings: Experiment, out: Path, *, resume: bool, around: Surroundings | None = None) -> Result:
     require_lasting(out)
     folder, around = RunFolder(out), around or Surroundings()
-    with ExitStack() as claim:
+    with head_start(settings), ExitStack() as claim:
         if begun := folder.begun:
             claim.enter_context(folder.claimed())
         if earlier := folder.last_checkpoint(resume=resume):

@@ -71,6 +71,17 @@ def shared_ray(engines: list[Engine]) -> Iterator[Sharing]:
         yield Sharing()
 
 
+@contextmanager
+def warm_ray(engine: Engine, demand: Demand) -> Iterator[None]:
+    """A private Ray with spare actors on their way up. Any other Ray is left alone."""
+    if not is_private(engine):
+        yield
+        return
+    with shared_ray([engine]):
+        RayBackend(engine).warm_up(demand)
+        yield
+
+
 class _Sharer(RayBackend):
     def __init__(self, engine: Engine, sharing: Sharing) -> None:
         super().__init__(engine)

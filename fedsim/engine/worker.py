@@ -1,7 +1,5 @@
 """What the trainer, the aggregator and the distiller share."""
 
-import os
-import platform
 import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -14,6 +12,7 @@ from torch import Tensor
 
 from fedsim.config.schema import Experiment
 from fedsim.data.dataset import Dataset
+from fedsim.engine.arithmetic import processor_name
 from fedsim.engine.messages import Assignment, Outcome
 from fedsim.errors import RunFailed
 from fedsim.models.variants import Variant
@@ -91,6 +90,9 @@ class Worker:
         except (Exception, SystemExit) as error:
             if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):
                 raise WorkFailed(f"{where}: out of memory. Lower {self.memory_settings}. ({error})") from error
+            if "does not have a deterministic implementation" in str(error):
+                remedy = "Use another layer, or set engine.deterministic=false, and the run will not repeat."
+                raise WorkFailed(f"{where}: {str(error).split()[0]} cannot repeat on a GPU. {remedy}") from error
             raise WorkFailed(f"{where}:\n{users_traceback(error)}") from error
 
 
@@ -108,32 +110,3 @@ def users_traceback(error: BaseException) -> str:
     if not frames[0].filename.startswith(_PACKAGE):
         report.stack = traceback.StackSummary.from_list(frames)
     return "".join(report.format()).rstrip()
-
-
-@contextmanager
-def pinned_arithmetic(settings: Experiment) -> Iterator[None]:
-    """The thread count and the kernels decide the last bits. Afterwards the caller's torch is as it was."""
-    engine, threads = settings.engine, torch.get_num_threads()
-    strict = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
-    tuned = torch.backends.cudnn.benchmark
-    on_gpu = engine.device == "cuda"
-    torch.set_num_threads(engine.threads)
-    if on_gpu:
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        torch.use_deterministic_algorithms(engine.deterministic)
-        torch.backends.cudnn.benchmark = not engine.deterministic
-    try:
-        with torch.random.fork_rng(devices=[]), torch.enable_grad():
-            yield
-    finally:
-        torch.set_num_threads(threads)
-        if on_gpu:
-            torch.use_deterministic_algorithms(strict[0], warn_only=strict[1])
-            torch.backends.cudnn.benchmark = tuned
-
-
-def processor_name() -> str:
-    cpuinfo = Path("/proc/cpuinfo")
-    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
-    name = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), platform.machine())
-    return f"{name} ({torch.backends.cpu.get_cpu_capability()})"

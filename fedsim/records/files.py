@@ -1,10 +1,14 @@
-"""Writes that leave either the old file or the whole new one."""
+"""Writes that leave either the old file or the whole new one, and a lock for one writer at a time."""
 
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
+
+from filelock import FileLock, Timeout
+
+from fedsim.errors import BadInput
 
 
 class Damaged(Exception):
@@ -28,6 +32,19 @@ def replacing(file: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
 def write(file: Path, content: bytes, *, durable: bool = True) -> None:
     with replacing(file, durable=durable) as stream:
         stream.write(content)
+
+
+def lock(file: Path, out: Path) -> FileLock:
+    """Held until it is released. `out` is the folder that the user named, and `file` lies in it."""
+    held = FileLock(file, blocking=False)
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        held.acquire()
+    except Timeout:
+        raise BadInput(f"{out}: another process is running it. Wait for that one, or stop it.") from None
+    except OSError as error:
+        raise BadInput(f"{out}: cannot be written: {error.strerror}. Choose another --out.") from error
+    return held
 
 
 def sync(path: Path) -> None:

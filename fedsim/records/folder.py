@@ -6,10 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from fedsim.errors import BadInput
 from fedsim.records.checkpoints import Checkpoint, Checkpoints
+from fedsim.records.files import lock
 from fedsim.records.summary import UnreadableSummary, read_summary
 
 _PUBLISHED = ("config.yaml", "summary.json", "metrics.parquet", "clients.parquet", "model.pt", "tensorboard")
@@ -51,19 +50,12 @@ class RunFolder:
     def claimed(self) -> Iterator[None]:
         """Makes and locks the folder. If no run begins in it, what this made is removed again."""
         inner = self.path / "checkpoint"
-        lock = FileLock(inner / "lock", blocking=False)
-        try:
-            made = [folder for folder in (inner, *inner.parents) if not folder.exists()]
-            inner.mkdir(parents=True, exist_ok=True)
-            lock.acquire()
-        except Timeout:
-            raise BadInput(f"{self.path}: another process is running it. Wait for that one, or stop it.") from None
-        except OSError as error:
-            raise BadInput(f"{self.path}: cannot be written: {error.strerror}. Choose another --out.") from error
+        made = [folder for folder in (inner, *inner.parents) if not os.path.exists(folder)]
+        held = lock(inner / "lock", self.path)
         try:
             yield
         finally:
-            lock.release()
+            held.release()
             if made and not self.checkpoints.exist():
                 (inner / "lock").unlink(missing_ok=True)
                 with suppress(OSError):

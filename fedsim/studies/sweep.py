@@ -8,8 +8,6 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from fedsim.config.schema import Engine
 from fedsim.data.dataset import Loader
 from fedsim.engine.backend import Backend
@@ -17,7 +15,7 @@ from fedsim.engine.jobs import require_lasting
 from fedsim.engine.progress import Display
 from fedsim.engine.run import Surroundings, open_backend, run_experiment
 from fedsim.errors import BadInput, RunFailed
-from fedsim.records.files import write
+from fedsim.records.files import lock, write
 from fedsim.records.folder import RunFolder
 from fedsim.records.origin import FORMAT
 from fedsim.studies.checking import Checked
@@ -92,15 +90,8 @@ def _index(sweep: Sweep, cells: list[Checked]) -> bytes:
 def _claimed(out: Path) -> Iterator[None]:
     if RunFolder(out).begun:
         raise BadInput(f"{out}: holds a single run. Choose another --out.")
-    lock = FileLock(out / ".lock", blocking=False)
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
-    except Timeout:
-        raise BadInput(f"{out}: another process is running this sweep. Wait for that one, or stop it.") from None
-    except OSError as error:
-        raise BadInput(f"{out}: cannot be written: {error.strerror}. Choose another --out.") from error
+    held = lock(out / ".lock", out)
     try:
         yield
     finally:
-        lock.release()
+        held.release()

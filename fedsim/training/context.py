@@ -49,6 +49,11 @@ class Round:
         """The names of the model's parameters. Its other weights are buffers."""
         return self.bench.parameter_names(self.variant)
 
+    @property
+    def blueprint(self) -> nn.Module:
+        """A module to look up layers in, and not to run or change."""
+        return self.bench.blueprint(self.variant)
+
     def of(self, variant: Variant) -> "Round":
         return replace(self, _variant=variant)
 

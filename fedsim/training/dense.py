@@ -63,7 +63,7 @@ class _Layer:
 
 class Dense:
     def __init__(self, bench: Workbench) -> None:
-        self._names = {variant: dense_layers(bench.module("untouched", variant)) for variant in bench.variants.all}
+        self._names = {variant: dense_layers(bench.blueprint(variant)) for variant in bench.variants.all}
 
     def takes(self, job: Job) -> bool:
         return job.fit.is_plain and suits(job.local) and bool(self._names[job.client.round.variant])

@@ -58,13 +58,17 @@ class Workbench:
             self._modules[key] = self.build(variant)
         return self._modules[key]
 
+    def blueprint(self, variant: Variant | None = None) -> nn.Module:
+        """It keeps the initial weights, so nothing may run or change it."""
+        return self.module("blueprint", variant)
+
     def first_weights(self, variant: Variant) -> Tensors:
         """Not a copy."""
-        return self.module("untouched", variant).state_dict()
+        return self.blueprint(variant).state_dict()
 
     def parameter_names(self, variant: Variant) -> frozenset[str]:
         if variant not in self._parameters:
-            named = self.module("untouched", variant).named_parameters(remove_duplicate=False)
+            named = self.blueprint(variant).named_parameters(remove_duplicate=False)
             self._parameters[variant] = frozenset(name for name, _ in named)
         return self._parameters[variant]
 

@@ -63,10 +63,7 @@ class FedProto(Algorithm):
         """The nearest prototype is the highest output of a linear layer."""
         round = client.round
         table, known = self._table(state.get("prototypes", {}), round)
-        head, possible = (
-            classifier_of(round.blueprint)[0],
-            known * client.class_counts() > 0,
-        )
+        head, possible = classifier_of(round.blueprint)[0], known * client.class_counts() > 0
         nearest = {
             f"{head}.weight": 2 * table * possible[:, None],
             f"{head}.bias": torch.where(possible, -table.square().sum(1), _NEVER),
@@ -75,9 +72,7 @@ class FedProto(Algorithm):
 
     def _table(self, prototypes: Tensors, round: Round) -> tuple[Tensor, Tensor]:
         """A row for each class, and whether it has a prototype."""
-        labels, blank = (
-            list(map(str, range(len(round.inputs.classes)))),
-            torch.zeros(self.features, device=round.device),
-        )
+        labels = list(map(str, range(len(round.inputs.classes))))
+        blank = torch.zeros(self.features, device=round.device)
         known = blank.new_tensor([label in prototypes for label in labels])
         return torch.stack([prototypes.get(label, blank) for label in labels]), known

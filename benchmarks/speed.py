@@ -1,6 +1,6 @@
 """Times fedsim against a bare loop, and against Flower and pfl-research if `make peers` has installed them.
 
-Each contender is a process of its own, pinned to the same core, and they take turns. Linux only.
+Each contender is a process of its own, and they take turns. Without a GPU, all are pinned to the same core. Linux only.
 """
 
 import argparse
@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from statistics import fmean, median
 from typing import Any
@@ -26,7 +27,6 @@ from fedsim.config.layers import gather
 from fedsim.config.validation import validate
 from fedsim.engine.arithmetic import processor_name
 from fedsim.engine.cohort import candidates
-from fedsim.engine.grouping import resolved
 from fedsim.engine.plan import make_plan
 from fedsim.records.journal import Entry
 from fedsim.training.tensors import unpack
@@ -35,6 +35,11 @@ HERE = Path(__file__).parent
 PEERS = HERE.parent / ".venv-peers/bin/python"
 SCRIPTS = {"bare loop": "with_bare_loop.py", "pfl-research": "with_pfl.py", "Flower": "with_flower.py"}
 TWO_CORES = "fedsim, 2 trainers on 2 cores"
+ON_GPU = {
+    "fedsim, 1 trainer": ["engine.trainers=1"],
+    "fedsim, 1 trainer, no graphs": ["engine.trainers=1", "engine.graphs=false"],
+    "fedsim, bf16": ["engine.precision=bf16"],
+}
 
 MLP = ["rounds=12", "model.name=mlp", "local={batch_size: 20, lr: 0.05}"]
 RESNET = [
@@ -46,6 +51,7 @@ ROWS = {
     "mlp-100": ([*MLP, "clients={count: 100, per_round: 10}"], ["pfl-research", "Flower"]),
     "resnet8": (RESNET, [TWO_CORES]),
     "resnet8-fedcd": ([*RESNET, "algorithm.name=fedcd", "distill={samples: 1024, epochs: 1}"], []),
+    "resnet18-gpu": ([*RESNET, "model.name=resnet18", "data.train_limit=null", "engine.device=cuda"], list(ON_GPU)),
 }
 
 
@@ -61,7 +67,7 @@ def export(overrides: list[str], folder: Path) -> None:
     """Writes fedsim's settings, and the same work as plain arrays for the others."""
     tree = gather({"eval": {"every": 10**6, "before_distillation": False}, "engine": {"device": "cpu"}}, overrides)
     (folder / "fedsim.yaml").write_text(to_yaml(tree))
-    plan = resolved(make_plan(validate(tree)), "cpu")
+    plan = make_plan(validate(tree))
     data, rounds = plan.data, range(1, plan.settings.rounds + 1)
     arrays: dict[str, Any] = {
         "train": data.train.images,
@@ -80,8 +86,8 @@ def export(overrides: list[str], folder: Path) -> None:
     (folder / "settings.json").write_text(json.dumps(plan.settings.as_tree()))
 
 
-def time_one(contender: str, folder: Path) -> Timing:
-    cores = sorted(os.sched_getaffinity(0))[-2 if contender == TWO_CORES else -1 :]
+def time_one(contender: str, folder: Path, *, on_gpu: bool) -> Timing:
+    cores = sorted(os.sched_getaffinity(0))[0 if on_gpu else -2 if contender == TWO_CORES else -1 :]
     with tempfile.TemporaryDirectory() as scratch:
         out, environment = Path(scratch, "out"), dict(os.environ)
         if contender in SCRIPTS:
@@ -90,6 +96,7 @@ def time_one(contender: str, folder: Path) -> Timing:
             environment |= offline(Path(scratch))
         else:
             command = [sys.executable, "-m", "fedsim", "run", folder / "fedsim.yaml", "--out", out]
+            command += ON_GPU.get(contender, [])
         pinned = ["taskset", "--cpu-list", ",".join(map(str, cores)), *map(str, command)]
         launched = time.time()
         with (
@@ -149,7 +156,7 @@ def show(row: str, timings: dict[str, list[Timing]]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=[row for row in ROWS if not row.endswith("gpu")])
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--no-peers", action="store_true")
     for name in ("fashion-mnist", "cifar10", "cifar100"):
@@ -165,7 +172,8 @@ def main() -> None:
         contenders = ["bare loop", "fedsim", *(other for other in others if peers or other not in SCRIPTS)]
         with tempfile.TemporaryDirectory() as folder:
             export([*overrides, f"data.source={data[0]}", f"data.proxy={data[1]}"], Path(folder))
-            turns = [[time_one(contender, Path(folder)) for contender in contenders] for _ in range(options.repeats)]
+            timed = partial(time_one, folder=Path(folder), on_gpu=row.endswith("gpu"))
+            turns = [list(map(timed, contenders)) for _ in range(options.repeats)]
         show(row, {contender: [turn[index] for turn in turns] for index, contender in enumerate(contenders)})
 
 

@@ -4,6 +4,7 @@ import json
 import sys
 import time
 from functools import cache
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +18,10 @@ class Work:
     def __init__(self, folder: str) -> None:
         torch.set_num_threads(1)
         self.settings: dict[str, Any] = json.loads(Path(folder, "settings.json").read_text())
-        self.first: dict[str, dict[str, Tensor]] = torch.load(Path(folder, "first.pt"), weights_only=True)
-        self.arrays = {name: torch.from_numpy(array) for name, array in np.load(Path(folder, "work.npz")).items()}
+        self.device: str = self.settings["engine"]["device"]
+        self.first: dict[str, dict[str, Tensor]] = torch.load(Path(folder, "first.pt"), self.device, weights_only=True)
+        arrays = np.load(Path(folder, "work.npz"))
+        self.arrays = {name: torch.from_numpy(array).to(self.device) for name, array in arrays.items()}
         self.rows = self.arrays["rows"].split(self.arrays["sizes"].tolist())
         self.images, self.labels = self.scaled("train"), self.arrays["train_labels"]
 
@@ -28,7 +31,8 @@ class Work:
         return pixels.sub_(mean).div_(std).clone(memory_format=torch.contiguous_format)
 
     def model(self) -> nn.Module:
-        model = mlp() if self.settings["model"]["name"] == "mlp" else ResNet8()
+        name = self.settings["model"]["name"]
+        model = (mlp() if name == "mlp" else ResNet(*RESNETS[name])).to(self.device)
         model.load_state_dict(dict(zip(model.state_dict(), self.first["model"].values(), strict=True)))
         return model
 
@@ -53,7 +57,13 @@ class Work:
 
 
 load = cache(Work)
-now = time.time
+RESNETS = {"resnet8": ((16, 32, 64), 1), "resnet18": ((64, 128, 256, 512), 2)}  # the stages' widths, and their blocks
+
+
+def now() -> float:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.time()
 
 
 def mlp() -> nn.Module:
@@ -75,14 +85,14 @@ class Block(nn.Module):
         return F.relu(self.path(x) + self.shortcut(x), inplace=True)
 
 
-class ResNet8(nn.Module):
-    stages = ("blocks.0", "blocks.1", "blocks.2")
-
-    def __init__(self) -> None:
+class ResNet(nn.Module):
+    def __init__(self, widths: tuple[int, ...], depth: int) -> None:
         super().__init__()
-        self.stem = nn.Sequential(normed(3, 16, 3, 1), nn.ReLU(True))
-        self.blocks = nn.Sequential(Block(16, 16, 1), Block(16, 32, 2), Block(32, 64, 2))
-        self.classifier = nn.Linear(64, 10)
+        self.stem = nn.Sequential(normed(3, widths[0], 3, 1), nn.ReLU(True))
+        sizes = [widths[0], *(width for width in widths for _ in range(depth))]
+        self.blocks = nn.Sequential(*(Block(inputs, outputs, outputs // inputs) for inputs, outputs in pairwise(sizes)))
+        self.classifier = nn.Linear(widths[-1], 10)
+        self.stages = [f"blocks.{index}" for index in range(depth - 1, len(self.blocks), depth)]
 
     def forward(self, images: Tensor) -> Any:
         return self.classifier(self.blocks(self.stem(images)).mean((2, 3)))

@@ -21,7 +21,8 @@ def pinned_arithmetic(settings: Experiment) -> Iterator[None]:
         torch.set_num_threads(settings.engine.threads)
         if settings.engine.device == "cuda":
             stack.enter_context(_gpu_kernels(deterministic=settings.engine.deterministic))
-        with torch.random.fork_rng(devices=[]), torch.enable_grad():
+        gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+        with torch.random.fork_rng(devices=gpus), torch.enable_grad():
             yield
 
 

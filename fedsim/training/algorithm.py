@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -102,5 +103,6 @@ class Algorithm(Choice):
 
 
 def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
-    """For each sample. Under `vmap`, torch's own falls back to Python, and costs as much as an MLP's forward pass."""
-    return -F.log_softmax(logits.float(), -1).gather(-1, labels[:, None]).squeeze(-1)
+    """For each sample. Torch's own falls back to Python under `vmap`, and `gather`'s gradient sorts on a GPU."""
+    named = labels[:, None] == torch.arange(logits.shape[-1], device=labels.device)
+    return -torch.where(named, F.log_softmax(logits.float(), -1), 0).sum(-1)

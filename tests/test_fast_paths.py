@@ -4,9 +4,9 @@ import shutil
 
 import pytest
 import torch
-from support import clients, plan, plugin, results, run, weights
+from support import clients, metrics, plan, plugin, results, run, weights
 
-from fedsim import BadInput
+from fedsim import BadInput, Diverged
 from fedsim.engine.grouping import resolved
 from fedsim.training.context import Client, Fit, Round
 from fedsim.training.local import Job
@@ -53,11 +53,21 @@ def test_a_stack_equals_one_by_one_within_rounding(settings, tmp_path, caplog):
         [f"model.name={plugin('parts.py:Linear')}"],
         ["local.momentum=0", "engine.stack=5"],
         ["local.momentum=0", "engine.stack=5", "local.weight_decay=5", "local.augment=true", "local.epochs=3"],
+        # A defence has to see each client's weights, so the stack cannot give its mean alone.
+        [
+            "local.momentum=0",
+            "engine.stack=5",
+            "local.weight_decay=5",
+            "local.epochs=3",
+            "defence={name: clip, norm: 0.1}",
+        ],
     ],
 )
 def test_hand_derived_steps_equal_autograds_within_rounding(settings, tmp_path):
     dense = run(tmp_path / "dense", *UNEVEN, *settings, "engine.dense=true").folder
     single = run(tmp_path / "single", *UNEVEN, *settings, "engine.stack=1").folder
+    assert [row | {"loss": 0} for row in clients(dense)] == [row | {"loss": 0} for row in clients(single)]
+    assert metrics(dense)[0]["bytes_up"] == metrics(single)[0]["bytes_up"] == metrics(dense)[0]["bytes_down"]
     assert results(dense) != results(single)
     assert_close(dense, single, settings)
 
@@ -88,6 +98,14 @@ def test_a_client_that_is_not_finite_does_not_spoil_its_stack():
     jobs = [Job(Client(k, Round(1, bench), setup.rows[k], {}), Fit(own), 0) for k, own in enumerate(starts)]
     trained = Stacked(bench, setup.algorithm.loss).fit(jobs)
     assert [all(t.isfinite().all() for t in one.weights.values()) for one in trained] == [True, False, True]
+
+
+def test_a_client_that_is_not_finite_does_not_spoil_the_mean_of_a_dense_stack(tmp_path):
+    # At this rate, only a client that takes a single step stays finite.
+    settings = *UNEVEN, "local={momentum: 0, epochs: 1, lr: 1e25}", "engine.stack=5", "engine.dense=true"
+    with pytest.raises(Diverged, match="outputs are not finite"):
+        run(tmp_path, *settings)
+    assert [row["status"] == "ok" for row in clients(tmp_path)] == [True, False, True, False, False]
 
 
 def test_a_stack_keeps_every_tensor_on_the_device():

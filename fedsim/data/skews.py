@@ -1,5 +1,7 @@
 """How a client's images and labels differ from the data set's."""
 
+from functools import cached_property
+
 import numpy as np
 
 from fedsim.config.ranges import along, ends
@@ -20,7 +22,7 @@ class Skews:
     def is_on(self, *names: str) -> bool:
         return any(ends(getattr(self._settings, name)) != ends(Skew.model_fields[name].default) for name in names)
 
-    @property
+    @cached_property
     def alter_samples(self) -> bool:
         return self.is_on(*_OF_PIXELS, "label_preference", "label_noise")
 

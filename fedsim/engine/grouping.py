@@ -141,13 +141,14 @@ def _stacks_faithfully(plan: Plan, variant: Variant) -> bool:
     rows = [np.arange(size) % len(plan.data.train.labels) for size in (11, 9, 4)]
     clients = [Assignment(0, own, variant.name) for own in rows]
     results = []
-    for stack in (1, len(clients)):
-        worker = Worker(settings.changed("engine", stack=stack), plan.data, CPU)
+    for stacks in ([[client] for client in clients], [clients]):
+        worker = Worker(settings, plan.data, CPU)
         worker.bench = _Undropped(worker.settings, plan.data, CPU)
         visits = Visits(worker)
         try:
             with pinned_arithmetic(settings):
-                done = visits.complete(clients, Round(1, worker.bench), unpack(plan.first_state))
+                round, state = Round(1, worker.bench), unpack(plan.first_state)
+                done = (visit for some in stacks for visit in visits.complete(some, round, state))
                 results.append({v.client.samples: v.last.weights for v in done if v.last})
         except WorkFailed:  # the run itself will report it
             return False

@@ -10,7 +10,7 @@ from fedsim.training.averaging import Averager
 from fedsim.training.context import Client, Upload
 from fedsim.training.evaluation import logits_on, read_outputs
 from fedsim.training.teachers import Reading
-from fedsim.training.tensors import PackedState, State, all_finite, pack, tensors_in, to_bytes, unpack
+from fedsim.training.tensors import PackedState, State, Tensors, all_finite, pack, tensors_in, to_bytes, unpack
 from fedsim.world.defences import Comparing
 from fedsim.world.route import Route, traffic, updated
 from fedsim.world.rules import Form, buffering, require_private
@@ -54,6 +54,10 @@ class Harvest:
                 {name: float(figure) for name, figure in upload.figures.items()},
             )
         )
+
+    def add_mean(self, model: Tensors, reports: list[ClientReport]) -> None:
+        self._means.add("model", model, float(sum(report.samples for report in reports)))
+        self.reports += reports
 
     def _keep(self, client: Client, received: State, upload: Upload) -> None:
         def filed(groups: State) -> State:

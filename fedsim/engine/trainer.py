@@ -12,6 +12,7 @@ from fedsim.data.source import Rows
 from fedsim.engine.harvest import Harvest
 from fedsim.engine.messages import Block, BlockReport, BlockSums, Exam, Trial
 from fedsim.engine.rehearsal import Costing
+from fedsim.engine.summing import Summing, only_averages
 from fedsim.engine.visits import Visits
 from fedsim.engine.worker import Worker
 from fedsim.training.context import Round
@@ -29,18 +30,23 @@ class Trainer(Worker):
     def __init__(self, settings: Experiment, data: Dataset, device: torch.device) -> None:
         super().__init__(settings, data, device)
         self.visits, self._route, self._test = Visits(self), Route(settings), data.test
+        self._summing = Summing(self) if settings.engine.dense is True and only_averages(self) else None
 
     def train(
         self, packed: PackedState, block: Block, later: PackedState | None = None, arrival: int = 0
     ) -> tuple[BlockReport, BlockSums, list[Reading]]:
         """Teachers that arrive in a later round are read under that round's state."""
-        device = self.bench.device
+        device, size = self.bench.device, int(self.settings.engine.stack)
         with self.blaming(f"Round {block.round}"):
             state = unpack(packed, device)
             harvest = Harvest(self, self._route, arrival or block.round, unpack(later, device) if later else state)
-            for visit in self.visits.complete(block.assignments, Round(block.round, self.bench), state):
-                with self.visits.blaming(visit.client):
-                    harvest.add(visit)
+            for start in range(0, len(block.assignments), size):
+                stack = block.assignments[start : start + size]
+                if self._summing and len(stack) > 1:
+                    stack = self._summing.train(stack, block.round, state, harvest)
+                for visit in self.visits.complete(stack, Round(block.round, self.bench), state):
+                    with self.visits.blaming(visit.client):
+                        harvest.add(visit)
             gpu_bytes = torch.cuda.max_memory_reserved() if device.type == "cuda" else 0
             return BlockReport(harvest.reports, gpu_bytes, self.visits.stack_failure), harvest.sums(), harvest.readings
 

@@ -42,11 +42,7 @@ class Visits:
         return self._worker.blaming(f"Client {client.id} failed in round {client.round.number}")
 
     def complete(self, assignments: list[Assignment], round: Round, state: State) -> Iterator[Visit]:
-        size = int(self._worker.settings.engine.stack)
-        for start in range(0, len(assignments), size):
-            yield from self._complete_stack(assignments[start : start + size], round, state)
-
-    def _complete_stack(self, assignments: list[Assignment], round: Round, state: State) -> Iterator[Visit]:
+        """The clients of one stack."""
         visits = [self._begin(assignment, round, state) for assignment in assignments]
         yield from [visit for visit in visits if not visit.job]
         while waiting := [(visit, visit.job) for visit in visits if visit.job]:

@@ -14,7 +14,7 @@ from torch.nn import functional as F
 
 from fedsim.config.schema import Local
 from fedsim.training.context import Trained
-from fedsim.training.dense_stack import fit_together, is_small
+from fedsim.training.dense_stack import DenseStack, is_small
 from fedsim.training.local import Job
 from fedsim.training.workbench import Workbench
 
@@ -75,9 +75,14 @@ class Dense:
             is_small(len(job.rows), job.local) and all(map(Tensor.is_set_to, job.fit.weights.values(), first.values()))
             for job in jobs
         ]
-        together = fit_together(self._names[jobs[0].client.round.variant] or [], list(compress(jobs, joins)))
+        together = iter(self.stack(list(compress(jobs, joins))) if sum(joins) > 1 else ())
         for job, joined in zip(jobs, joins, strict=True):
-            yield next(together) if joined and sum(joins) > 1 else self._fit_alone(job)
+            trained = next(together, None) if joined else None
+            # A client that has finished idles along in the stack, and may overflow there alone.
+            yield trained if trained and trained.loss.isfinite() else self._fit_alone(job)
+
+    def stack(self, jobs: Sequence[Job]) -> DenseStack:
+        return DenseStack(self._names[jobs[0].client.round.variant] or [], jobs)
 
     @torch.no_grad()
     def _fit_alone(self, job: Job) -> Trained:

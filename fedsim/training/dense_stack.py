@@ -2,10 +2,9 @@
 
 A step of plain SGD changes a layer by the product of its errors and its inputs, a few rows each. A small client keeps
 those rows in place of weights of its own, so that the whole stack shares one matrix and one large product. Its weights
-are put together once, at the end.
+are put together once, at the end, or never, if only the stack's mean is wanted.
 """
 
-import platform
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -21,8 +20,8 @@ from fedsim.training.tensors import Tensors
 # Each step revisits the rows of all earlier ones, so past these a client is quicker by itself.
 _MOST_STEPS = 6
 _MOST_ROWS = 128
-# MKL, which torch's own products use, leaves AVX-512 unused on AMD processors. oneDNN does not.
-_HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() == "x86_64"
+# MKL, which torch's own products use, leaves AVX-512 unused on AMD processors. oneDNN does not, and is slower without.
+_USES_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def is_small(samples: int, local: Local) -> bool:
@@ -58,6 +57,12 @@ class _Layer:
         decay = 1.0 if self._decay is None else float(self._decay[client])
         return _product(errors.T, inputs.T).add_(self._shared, alpha=decay)
 
+    def mean_weight(self, shares: Tensor) -> Tensor:
+        mean = self._shared * (1.0 if self._decay is None else (shares * self._decay).sum())
+        for errors, inputs in self._steps:
+            mean += _product((shares * errors).flatten(0, 1).T, inputs.flatten(0, 1).T)
+        return mean
+
     def _through(self, rows: Tensor, shared: Tensor, steps: list[tuple[Tensor, Tensor]]) -> Tensor:
         result = _product(rows, shared)
         if self._decay is not None:
@@ -67,11 +72,33 @@ class _Layer:
         return result
 
 
-@torch.no_grad()
-def fit_together(names: list[str], jobs: Sequence[Job]) -> Iterator[Trained]:
-    """The jobs start from the same weights. Each result is made when asked for, so that it is used while in cache."""
-    first, lr, weight_decay = jobs[0].fit.weights, jobs[0].lr, jobs[0].local.weight_decay
-    layers = [_Layer(first[f"{name}.weight"], first[f"{name}.bias"], len(jobs)) for name in names]
+class DenseStack:
+    """Trains jobs that start from the same weights."""
+
+    @torch.no_grad()
+    def __init__(self, names: list[str], jobs: Sequence[Job]) -> None:
+        first, self._jobs = jobs[0].fit.weights, jobs
+        self._layers = {name: _Layer(first[f"{name}.weight"], first[f"{name}.bias"], len(jobs)) for name in names}
+        self.losses = _train(list(self._layers.values()), jobs) / torch.tensor([job.seen for job in jobs])
+
+    def __iter__(self) -> Iterator[Trained]:
+        """Each result is made when asked for, so that it is used while in cache."""
+        for client, job in enumerate(self._jobs):
+            weights: Tensors = {}
+            for name, layer in self._layers.items():
+                weights |= {f"{name}.weight": layer.weight(client), f"{name}.bias": layer.bias[client, 0]}
+            yield Trained(weights, self.losses[client], job.steps, job.lr)
+
+    def mean(self, counts: Sequence[int]) -> Tensors:
+        shares, weights = (torch.tensor(counts) / sum(counts))[:, None, None], dict[str, Tensor]()
+        for name, layer in self._layers.items():
+            weights |= {f"{name}.weight": layer.mean_weight(shares), f"{name}.bias": (shares * layer.bias).sum((0, 1))}
+        return weights
+
+
+def _train(layers: list[_Layer], jobs: Sequence[Job]) -> Tensor:
+    """Gives each client's summed loss."""
+    lr, weight_decay = jobs[0].lr, jobs[0].local.weight_decay
     batches, losses = [list(job.batches()) for job in jobs], torch.zeros(len(jobs))
     for step in range(max(map(len, batches))):
         # Padding, and the batch of a client that has finished, are real samples of no weight.
@@ -94,16 +121,12 @@ def fit_together(names: list[str], jobs: Sequence[Job]) -> Iterator[Trained]:
             layer.descend(errors, input, decay)
             errors = below
         layers[0].descend(errors, inputs[0], decay)
-    for client, job in enumerate(jobs):
-        weights: Tensors = {}
-        for name, layer in zip(names, layers, strict=True):
-            weights |= {f"{name}.weight": layer.weight(client), f"{name}.bias": layer.bias[client, 0]}
-        yield Trained(weights, losses[client] / job.seen, job.steps, lr)
+    return losses
 
 
 def _product(rows: Tensor, matrix: Tensor) -> Tensor:
     """`rows @ matrix.T`"""
-    if not _HAS_ONEDNN:
+    if not _USES_ONEDNN:
         return rows @ matrix.T
     product: Tensor = torch.ops.mkldnn._linear_pointwise.default(rows, matrix, None, "none", [], "")
     return product

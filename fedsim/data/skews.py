@@ -60,9 +60,8 @@ class Skews:
         """A client's test labels follow its preference, and are free of noise."""
         share, meaning = self.strength("label_preference", client), np.arange(self._classes)
         if share and (self._classes > 2 or self.group(client) % 2):  # two classes have only one other order
-            moved = self._rng("preference", self.group(client)).permutation(meaning)[
-                : max(round(share * len(meaning)), 2)
-            ]
+            count = max(round(share * len(meaning)), 2)
+            moved = self._rng("preference", self.group(client)).permutation(meaning)[:count]
             meaning[moved] = np.roll(moved, 1)
         labels = meaning[labels]
         if role == "train" and (rate := self.strength("label_noise", client)):

@@ -28,10 +28,8 @@ def pinned_arithmetic(settings: Experiment) -> Iterator[None]:
 
 @contextmanager
 def _gpu_kernels(*, deterministic: bool) -> Iterator[None]:
-    strict, lenient = (
-        torch.are_deterministic_algorithms_enabled(),
-        torch.is_deterministic_algorithms_warn_only_enabled(),
-    )
+    strict = torch.are_deterministic_algorithms_enabled()
+    lenient = torch.is_deterministic_algorithms_warn_only_enabled()
     switches: Any = torch.utils.deterministic
     tuned, filled = torch.backends.cudnn.benchmark, switches.fill_uninitialized_memory
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")

@@ -63,10 +63,8 @@ class Turn:
         if obstacle := self.obstacle(now):
             return Fate(self.client, obstacle)
         share, deadline = self._share(settings.world), settings.world.deadline or math.inf
-        needed, (luck, when) = (
-            sum(self.phases(share)),
-            derive_rng(settings.seed, "failure", round, self.client).random(2),
-        )
+        needed = sum(self.phases(share))
+        luck, when = derive_rng(settings.seed, "failure", round, self.client).random(2)
         stops: dict[Status, float] = {"late": deadline, "offline": self.device.online_for(now)}
         stops = {status: seconds for status, seconds in stops.items() if seconds < needed}
         if luck < self.device.failure:

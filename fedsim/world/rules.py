@@ -146,11 +146,11 @@ def require_fitting(settings: Experiment, form: Form, inputs: Inputs) -> None:
         }
     )
     if isinstance(attack, Backdoor):
+        side = min(inputs.shape[1:])
         _refuse(
             {
                 f"attack.target: the classes are 0 to {len(inputs.classes) - 1}.": attack.target >= len(inputs.classes),
-                f"attack.size: the images are only {min(inputs.shape[1:])} pixels.": attack.size
-                > min(inputs.shape[1:]),
+                f"attack.size: the images are only {side} pixels.": attack.size > side,
                 f"attack.pieces: the trigger has only {attack.size} lines. Lower it.": attack.pieces > attack.size,
             }
         )

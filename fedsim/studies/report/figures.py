@@ -110,10 +110,8 @@ def _plot_curves(looks: Looks, axes: Axes, groups: list[Group]) -> None:
 
 
 def _costs(study: Study) -> Iterator[Picture]:
-    looks, note = (
-        _looks([group.label() for group in study.groups]),
-        "Both axes are means over finished seeds, by round.",
-    )
+    looks = _looks([group.label() for group in study.groups])
+    note = "Both axes are means over finished seeds, by round."
     for name, label, unit in (("bytes", "megabytes up and down", 1e6), ("seconds", "simulated seconds", 1)):
         spent = attrgetter(f"{name}_so_far")
         panels = _panels(study, "", lambda group: any(any(spent(run).values()) for run in group.finished))  # noqa: B023

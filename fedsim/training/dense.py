@@ -18,7 +18,7 @@ from fedsim.training.dense_stack import DenseStack, is_small
 from fedsim.training.local import Job
 from fedsim.training.workbench import Workbench
 
-_IMAGES_AT_ONCE = 100  # cut and scaled together; more would push the weights out of the cache
+_PIXELS_AT_ONCE = 500_000  # cut and scaled together, which spares calls and still fits the cache
 
 
 def dense_layers(model: nn.Module) -> list[str] | None:
@@ -89,33 +89,36 @@ class Dense:
         first, lr, names = job.fit.weights, job.lr, self._names[job.client.round.variant] or []
         layers = [_Layer(first[f"{name}.weight"], first[f"{name}.bias"], job.local, lr) for name in names]
         total = torch.zeros(())
-        for images, labels, sizes in self._windows(job):
-            targets = F.one_hot(labels, len(layers[-1].bias)).float()
-            batches = (part.split_with_sizes(sizes) for part in (images, targets, torch.ones(len(labels))))
-            predictions = torch.cat([_step(layers, *batch) for batch in zip(*batches, strict=True)])
-            total += F.nll_loss(predictions, labels, reduction="sum")
+        with torch.inference_mode():  # the results were made outside it, so an algorithm may still change them
+            for images, labels, sizes in _windows(job, _PIXELS_AT_ONCE // layers[0].weight.shape[1]):
+                targets = F.one_hot(labels, len(layers[-1].bias)).float()
+                batches = (part.split_with_sizes(sizes) for part in (images, targets, torch.ones(len(labels))))
+                logits = torch.cat([_step(layers, *batch) for batch in zip(*batches, strict=True)])
+                total += F.cross_entropy(logits, labels, reduction="sum")
         parts = ((name, layer, part) for name, layer in zip(names, layers, strict=True) for part in ("weight", "bias"))
         return Trained(
             {f"{n}.{part}": getattr(layer, part) for n, layer, part in parts}, total / job.seen, job.steps, lr
         )
 
-    def _windows(self, job: Job) -> Iterator[tuple[Tensor, Tensor, list[int]]]:
-        batches, count = job.batches(), max(_IMAGES_AT_ONCE // job.local.batch_size, 1)
-        while window := list(islice(batches, count)):
-            images, labels = job.batch(np.concatenate(window))
-            yield images.flatten(1), labels, [len(picks) for picks in window]
+
+def _windows(job: Job, size: int) -> Iterator[tuple[Tensor, Tensor, list[int]]]:
+    """Some batches end to end, of about `size` images in all, and the length of each."""
+    batches, count = job.batches(), max(size // job.local.batch_size, 1)
+    while window := list(islice(batches, count)):
+        images, labels = job.batch(np.concatenate(window))
+        yield images.flatten(1), labels, [len(picks) for picks in window]
 
 
 def _step(layers: list[_Layer], images: Tensor, targets: Tensor, ones: Tensor) -> Tensor:
-    """Gives the log-probabilities from before the step."""
+    """Gives the logits from before the step."""
     inputs = [images]
     for layer in layers[:-1]:
         inputs.append(torch.addmm(layer.bias, inputs[-1], layer.transposed).relu_())
-    predictions = torch.addmm(layers[-1].bias, inputs[-1], layers[-1].transposed).log_softmax(1)
-    errors = predictions.exp().sub_(targets)
+    logits = torch.addmm(layers[-1].bias, inputs[-1], layers[-1].transposed)
+    errors = logits.softmax(1).sub_(targets)
     for layer, input in zip(layers[:0:-1], inputs[:0:-1], strict=True):
-        below = (errors @ layer.weight).mul_(input.sign())  # ReLU's slope
-        layer.descend(errors.T, input, ones)
+        below = errors.mm(layer.weight).mul_(input.sign())  # ReLU's slope
+        layer.descend(errors.t(), input, ones)
         errors = below
-    layers[0].descend(errors.T, images, ones)
-    return predictions
+    layers[0].descend(errors.t(), images, ones)
+    return logits

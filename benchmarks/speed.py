@@ -37,7 +37,6 @@ SCRIPTS = {"bare loop": "with_bare_loop.py", "pfl-research": "with_pfl.py", "Flo
 TWO_CORES = "fedsim, 2 trainers on 2 cores"
 ON_GPU = {
     "fedsim, 1 trainer": ["engine.trainers=1"],
-    "fedsim, 1 trainer, no graphs": ["engine.trainers=1", "engine.graphs=false"],
     "fedsim, bf16": ["engine.precision=bf16"],
 }
 

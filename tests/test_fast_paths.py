@@ -138,17 +138,6 @@ def test_the_path_follows_from_the_settings_and_the_device(device, settings, sta
     assert (engine.stack, engine.block) == (stack, block)
 
 
-def test_graphs_are_for_a_gpu_the_plain_loss_and_unless_asked_for_built_in_models():
-    def graphs(device, *settings):
-        return resolved(plan(*settings), device).settings.engine.graphs
-
-    assert graphs("cuda", "algorithm.name=fedcd") and graphs("cuda", NORMED, "engine.graphs=true")
-    assert not (graphs("cpu") or graphs("cuda", NORMED) or graphs("cuda", "algorithm.name=fedprox"))
-    for unfit in (["cpu"], ["cuda", "algorithm.name=fedprox"]):
-        with pytest.raises(BadInput, match=r"engine\.graphs: needs"):
-            graphs(*unfit, "engine.graphs=true")
-
-
 def test_a_loss_that_cannot_be_stacked_trains_one_by_one_and_says_so(tmp_path, caplog):
     impure = f"algorithm.name={plugin('methods.py:Impure')}", "engine.block=4"
     assert results(run(tmp_path / "4", *impure, "engine.stack=4").folder) == results(

@@ -44,27 +44,6 @@ def test_one_result_on_any_number_of_actors_that_share_a_gpu(precision, ray_with
     check_algorithm("fedcd", [CUDA, "model.name=resnet18", "local.batch_size=4", f"engine.precision={precision}"])
 
 
-@pytest.mark.parametrize(
-    "settings",
-    [
-        ["model.name=resnet8", "local={augment: true, clip: 1, epochs: 2, schedule: cosine}"],
-        ["model.name=resnet18", "engine.precision=bf16", "local.lr=0.01"],
-        ["model.name=resnet8", "model.levels=a-f", "local={optimizer: adam, lr: 0.001}"],
-        [NORMED],
-        ["model.name=lenet", "algorithm.name=fedrep"],
-        ["model.name=lenet", "local.batch_size=1", "rounds=1"],
-    ],
-    ids=" ".join,
-)
-def test_graphs_change_no_bit(settings, tmp_path, monkeypatch):
-    replays, replay = [], torch.cuda.CUDAGraph.replay
-    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
-    eager = run(tmp_path / "eager", CUDA, *settings, "engine.graphs=false").folder
-    assert not replays
-    assert results(run(tmp_path / "graphs", CUDA, *settings, "engine.graphs=true").folder) == results(eager)
-    assert bool(replays) != ("algorithm.name=fedrep" in settings)  # whose fits train a part of the model
-
-
 @pytest.mark.parametrize("model", ["mlp", "lenet", "resnet8", f"{{name: {plugin('parts.py:Normed')}, dropout: 0}}"])
 def test_a_stack_equals_one_by_one_within_rounding(model, tmp_path, caplog, no_tf32):
     settings = f"model={model}", "rounds=1", "local.lr=1e-3"

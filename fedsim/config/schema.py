@@ -122,7 +122,6 @@ class Engine(Options):
     block: Count | Auto = option("auto", "clients in one task and one partial sum")
     stack: Count | Auto = option("auto", "clients of a block that train at once; 1 is one by one")
     dense: bool | Auto = option("auto", "hand-derived steps for an MLP on a CPU; auto if stack is auto and they apply")
-    graphs: bool | Auto = option("auto", "CUDA graphs for full batches under the plain loss; auto for built-in models")
     compile: bool = option(False, "torch.compile for full batches trained one by one")
     checkpoint_every: int = option(1, "rounds between checkpoints", ge=1)
     teacher_memory_mb: int = option(2048, "teachers' outputs beyond this go to a temporary file", ge=0)
@@ -133,7 +132,7 @@ class Engine(Options):
 
 
 # The engine's keys that change the arithmetic, and so may not change when a run resumes.
-ARITHMETIC_KEYS = ("device", "precision", "threads", "deterministic", "block", "stack", "dense", "graphs", "compile")
+ARITHMETIC_KEYS = ("device", "precision", "threads", "deterministic", "block", "stack", "dense", "compile")
 
 
 class Experiment(Options):

@@ -44,7 +44,6 @@ def resolved(plan: Plan, device: str) -> Plan:
             "engine.dense: needs linear layers and ReLUs alone, the plain loss, SGD without clipping, "
             "and fp32 on a CPU. Set it to auto."
         )
-    graphs = _graphs(plan, device)
     if buffering(settings):
         if {block, stack} - {"auto", 1}:
             raise BadInput("engine.block: under asynchrony each client is a block and a stack of its own. Set auto.")
@@ -56,18 +55,7 @@ def resolved(plan: Plan, device: str) -> Plan:
         block = _block(plan, stack, quick=stack > 1 or not _convolves(plan))
     if stack > block:
         raise BadInput(f"engine.stack: {stack} clients do not fit a block of {block}. Lower it, or raise engine.block.")
-    chosen = settings.changed("engine", device=device, block=block, stack=stack, dense=dense, graphs=graphs)
-    return replace(plan, settings=chosen)
-
-
-def _graphs(plan: Plan, device: str) -> bool:
-    """A graph repeats the kernels that it recorded, whatever a user's Python would have done at a later step."""
-    wanted, possible = plan.settings.engine.graphs, device == "cuda" and _has_plain_loss(plan)
-    if wanted == "auto":
-        return possible and not _has_users_code(plan)
-    if wanted and not possible:
-        raise BadInput("engine.graphs: needs a GPU, and an algorithm with the plain loss. Set it to auto.")
-    return wanted
+    return replace(plan, settings=settings.changed("engine", device=device, block=block, stack=stack, dense=dense))
 
 
 def _has_plain_loss(plan: Plan) -> bool:
@@ -137,7 +125,7 @@ class _Undropped(Workbench):
 def _stacks_faithfully(plan: Plan, variant: Variant) -> bool:
     """Trains three small, uneven clients both ways. A user's code may be impure, or mix the samples of a batch."""
     settings = plan.settings.changed("local", batch_size=6, epochs=None, steps=2, optimizer="sgd", lr=1e-3)
-    settings = settings.changed("engine", device="cpu", precision="fp32", graphs=False)
+    settings = settings.changed("engine", device="cpu", precision="fp32")
     rows = [np.arange(size) % len(plan.data.train.labels) for size in (11, 9, 4)]
     clients = [Assignment(0, own, variant.name) for own in rows]
     results = []

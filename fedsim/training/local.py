@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, cast
 
 import numpy as np
@@ -16,7 +16,6 @@ from fedsim.data.source import Rows
 from fedsim.models.variants import Variant
 from fedsim.seeding import derive_rng
 from fedsim.training.context import Client, Fit, Trained
-from fedsim.training.graphs import RecordedPass
 from fedsim.training.norms import statistics_names, tolerating_lone_sample
 from fedsim.training.optimizers import Optimizer
 from fedsim.training.schedules import Schedule
@@ -86,47 +85,26 @@ class OneByOne:
         self._bench, self._loss = bench, loss
         self._optimizers: dict[Variant, Optimizer] = {}
         self._full_batch_loss = _compiled(loss) if bench.settings.engine.compile else loss
-        self._recordings: dict[tuple[Variant, int], RecordedPass] = {}
 
     def fit(self, job: Job) -> Trained:
-        recording = self._recording(job)
         model = self._bench.load(job.fit.weights, "local", job.client.round.variant).train()
         with _training_only(model, job.fit.only):
-            return self._descend(model, job, recording)
+            return self._descend(model, job)
 
-    def _descend(self, model: nn.Module, job: Job, recording: RecordedPass | None) -> Trained:
+    def _descend(self, model: nn.Module, job: Job) -> Trained:
         bench, fit, lr = self._bench, job.fit, job.lr
         optimizer = self._fresh_optimizer(model, job)
         bench.seed_torch("local training", *job.place)
         total = torch.zeros((), device=bench.device)
         for step, picks in enumerate(job.batches()):
-            if recording and len(picks) == job.local.batch_size:
-                loss = recording.replay(job.batch(picks))
-            else:
-                loss = self._backpropagate(model, optimizer, {**fit.extras, "step": step}, job.batch(picks))
-            optimizer.step(lr)
-            total.add_(loss, alpha=len(picks))
+            loss_of = self._full_batch_loss if len(picks) == job.local.batch_size > 1 else self._loss
+            with bench.autocast(), tolerating_lone_sample(model, len(picks)):
+                loss = loss_of(model, job.batch(picks), {**fit.extras, "step": step}).mean()
+            optimizer.descend(loss, lr)
+            total.add_(loss.detach(), alpha=len(picks))
             if fit.after_step:
                 fit.after_step(model, step)
         return Trained(weights_of(model), total / job.seen, job.steps, lr)
-
-    def _backpropagate(self, model: nn.Module, optimizer: Optimizer, extras: Mapping[str, Any], batch: Batch) -> Tensor:
-        size = len(batch.labels)
-        loss_of = self._full_batch_loss if size == optimizer.settings.batch_size > 1 else self._loss
-        with self._bench.autocast(), tolerating_lone_sample(model, size):
-            loss = loss_of(model, batch, extras).mean()
-        optimizer.backpropagate(loss)
-        return loss.detach()
-
-    def _recording(self, job: Job) -> RecordedPass | None:
-        variant, size = job.client.round.variant, job.local.batch_size
-        if not (self._bench.settings.engine.graphs is True and job.fit.is_plain and len(job.rows) >= size):
-            return None
-        if (variant, size) not in self._recordings:
-            model = self._bench.module("local", variant).train()
-            backpropagate = partial(self._backpropagate, model, self._fresh_optimizer(model, job), {})
-            self._recordings[variant, size] = RecordedPass(model, job.batch(next(job.batches())), backpropagate)
-        return self._recordings[variant, size]
 
     def _fresh_optimizer(self, model: nn.Module, job: Job) -> Optimizer:
         if job.fit.also or job.fit.only is not None:

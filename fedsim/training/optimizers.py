@@ -44,15 +44,9 @@ class Optimizer:
                 moment.zero_()
 
     def descend(self, loss: Tensor, lr: float) -> None:
-        self.backpropagate(loss)
-        self.step(lr)
-
-    def backpropagate(self, loss: Tensor) -> None:
         for parameter in self._parameters:
             parameter.grad = None
         loss.backward()
-
-    def step(self, lr: float) -> None:
         if self.settings.clip is not None:
             torch.nn.utils.clip_grad_norm_(self._parameters, self.settings.clip)
         reached = [(slot, slot.parameter.grad) for slot in self._slots if slot.parameter.grad is not None]

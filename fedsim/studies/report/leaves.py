@@ -11,7 +11,7 @@ from fedsim.records.origin import shapes_results
 Value = str | float | bool | None
 Leaves = dict[str, Value]
 
-_RESOLVED_BY_THE_MACHINE = ("engine.block", "engine.stack", "engine.dense", "engine.graphs", "engine.device")
+_RESOLVED_BY_THE_MACHINE = ("engine.block", "engine.stack", "engine.dense", "engine.device")
 _LEADING_FOLDERS = re.compile(r"(?<![\w.~])~?(/[^/,{}\[\]]+)+(?=/[^/,{}\[\]])")
 
 

@@ -1,4 +1,4 @@
-# FedCD with a ResNet-8 on a fifth of CIFAR-10: about ten minutes on two cores.
+# FedCD with a ResNet-8 on a fifth of CIFAR-10: about a quarter of an hour on two cores.
 # For the comparison, add algorithm.name=fedavg or algorithm.name=feddf.
 seed: 0
 rounds: 60

@@ -154,3 +154,17 @@ def test_an_unreachable_address_and_a_relative_folder_are_named(tmp_path, monkey
         with pytest.raises(BadInput, match=f"nothing answers at {address}"):
             run(tmp_path / "run", ON_RAY, f"engine.address={address}")
     assert not (tmp_path / "run").exists()
+
+
+def test_auto_is_refused_unless_it_finds_one_ray_that_answers(tmp_path, monkeypatch):
+    from fedsim import BadInput
+
+    monkeypatch.delenv("RAY_ADDRESS", raising=False)
+    monkeypatch.setenv("RAY_TMPDIR", str(tmp_path))
+    with socket.socket() as silent:
+        silent.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{silent.getsockname()[1]}"
+        for running, message in ([], "no Ray"), ([address] * 2, "several Rays"), ([address], f"answers at {address}"):
+            monkeypatch.setattr("ray._private.services.find_gcs_addresses", running.copy)
+            with pytest.raises(BadInput, match=message):
+                run(tmp_path / "run", ON_RAY, "engine.address=auto")

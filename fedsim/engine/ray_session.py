@@ -16,7 +16,7 @@ from unittest.mock import patch
 
 import psutil
 import ray
-from ray._private import node, ray_constants, utils, worker
+from ray._private import node, ray_constants, services, utils, worker
 from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
 from fedsim.engine.jobs import in_job
@@ -79,6 +79,7 @@ def joined_ray(address: str | None) -> Iterator[None]:
             yield
         return
     if address and not in_job():
+        address = _found_address() if address == "auto" else address
         _require_listener(address)
     try:
         # A job brings its own code. Otherwise the other nodes may have no fedsim, or another version.
@@ -101,6 +102,16 @@ def joined_ray(address: str | None) -> Iterator[None]:
         ray.shutdown()
 
 
+def _found_address() -> str:
+    """Of several, Ray would pick any, even another run's private one."""
+    running = sorted(services.find_gcs_addresses())
+    named = os.environ.get("RAY_ADDRESS", "auto") not in ("", "auto") or utils.read_ray_address()
+    if not named and len(running) != 1:
+        found = f"several Rays on this machine ({', '.join(running)})" if running else "no Ray on this machine"
+        raise BadInput(f"engine.address: auto finds {found}. Give the head's HOST:PORT, or use `fedsim submit`.")
+    return str(services.get_ray_address_from_environment("auto", None))
+
+
 def _require_listener(address: str) -> None:
     """Ray would try for minutes."""
     if "://" in address:
@@ -110,8 +121,7 @@ def _require_listener(address: str) -> None:
         )
     host, _, port = address.rpartition(":")
     try:
-        if address != "auto":
-            socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
+        socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
     except (OSError, ValueError, OverflowError) as error:
         raise BadInput(
             f"engine.address: nothing answers at {address} ({error}). Give the HOST:PORT that `ray start` printed."

@@ -44,8 +44,9 @@ def main() -> None:
         head = {"gcs_server_port": options.port, "include_dashboard": True, "dashboard_port": options.dashboard_port}
         try:
             cluster.add_node(**node, **head, dashboard_host="127.0.0.1")
-            for _ in range(options.nodes - 1):
-                cluster.add_node(**node)
+            for number in range(1, options.nodes):
+                # In a shared folder, this node would delete and unpack a job's files while the job reads them.
+                cluster.add_node(**node, runtime_env_dir_name=f"runtime_resources_{number}")
             print(f"{options.nodes} nodes are up. Submit to http://127.0.0.1:{options.dashboard_port}", flush=True)
             with suppress(KeyboardInterrupt):
                 signal.pause()

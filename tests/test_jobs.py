@@ -13,6 +13,8 @@ import psutil
 import pytest
 from support import ON_RAY, ROOT, alive, command, events, metrics, results, run, summary, tiny_file, wait_until
 
+from fedsim.config.files import read_tree
+
 pytestmark = pytest.mark.xdist_group("jobs")
 METHOD = """
 from fedsim.algorithms.fedcd.algorithm import FedCD
@@ -86,9 +88,12 @@ def test_a_submitted_plugin_gives_the_local_bits_and_a_second_job_goes_on(cluste
     assert first.returncode == 0, first.stdout + first.stderr
     assert "round 2/2" in first.stdout and events(out).Scalars("pool/nodes")[0].value == 2
     assert str(Path(experiment.file).parent) not in (out / "config.yaml").read_text()  # it ran the shipped copy
+    shipped = Path(read_tree(out / "config.yaml")["algorithm"]["name"])
+    assert len(list(shipped.parents[4].glob("*/working_dir_files/*/plug-in-1/method.py"))) == 2  # one for each node
 
     second = submit(cluster, experiment.file, "engine.trainers=1", "--out", out)
-    assert second.returncode == 0 and "round 3/3" in second.stdout and "round 2/3" not in second.stdout
+    assert second.returncode == 0, second.stdout + second.stderr
+    assert "round 3/3" in second.stdout and "round 2/3" not in second.stdout
     assert results(out) == experiment.results
 
 

@@ -14,8 +14,9 @@ $(INSTALLED): pyproject.toml
 demo: setup
 	$(BIN)/fedsim run
 
+# The tests start over a hundred processes, and without bytecode each would compile fedsim anew.
 test: setup
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 docs: setup
 	$(BIN)/python scripts/make_reference.py

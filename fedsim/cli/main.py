@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from fedsim.cli.exits import exit_status
+from fedsim.importing import first_import_of_torch
 from fedsim.version import __version__
 
 app = typer.Typer(
@@ -49,7 +50,8 @@ def run(
 ) -> None:
     """Run one experiment; with no file, the demo."""
     with exit_status():
-        from fedsim.cli import running
+        with first_import_of_torch():
+            from fedsim.cli import running
 
         running.run(words or [], out, resume=resume, dry_run=dry_run)
 
@@ -61,7 +63,8 @@ def resume(folder: Annotated[Path, typer.Argument(metavar="DIR")], overrides: Ov
     Only rounds, and the engine's keys that leave results alone, may change.
     """
     with exit_status():
-        from fedsim.cli import running
+        with first_import_of_torch():
+            from fedsim.cli import running
 
         running.resume(folder, overrides or [])
 
@@ -75,7 +78,8 @@ def submit(
 ) -> None:
     """Run an experiment or a sweep as a Ray job. Submitting it again goes on where it was."""
     with exit_status():
-        from fedsim.cli import submitting
+        with first_import_of_torch():
+            from fedsim.cli import submitting
 
         sys.exit(submitting.submit(words or [], address, out, wait=not no_wait))
 
@@ -89,7 +93,8 @@ def sweep(
 ) -> None:
     """Run a grid of experiments and seeds. Running it again skips what is finished, and resumes the rest."""
     with exit_status():
-        from fedsim.cli import sweeping
+        with first_import_of_torch():
+            from fedsim.cli import sweeping
 
         sweeping.sweep(file, overrides or [], out or Path("runs", file.stem), dry_run=dry_run)
 
@@ -105,7 +110,8 @@ def report(
 ) -> None:
     """Make tables and figures from finished or running runs."""
     with exit_status():
-        from fedsim.cli import reporting
+        with first_import_of_torch():
+            from fedsim.cli import reporting
 
         reporting.report(folders, out, baseline=baseline, targets=target or [])
 
@@ -116,7 +122,8 @@ def inspect(
 ) -> None:
     """Draw and tabulate what each client holds; train nothing."""
     with exit_status():
-        from fedsim.cli import inspecting
+        with first_import_of_torch():
+            from fedsim.cli import inspecting
 
         inspecting.inspect(words or [], out)
 
@@ -129,7 +136,8 @@ def list_(
 ) -> None:
     """List what can be chosen, with its options."""
     with exit_status():
-        from fedsim.cli import listing
+        with first_import_of_torch():
+            from fedsim.cli import listing
 
         listing.show(kind)
 

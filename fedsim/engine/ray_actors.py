@@ -8,14 +8,18 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import ray
-import torch
 from ray import cloudpickle
 
-from fedsim.config.schema import Experiment
-from fedsim.data.dataset import Dataset
-from fedsim.engine.arithmetic import pinned_arithmetic
-from fedsim.engine.backend import WORKERS, Actor, Role, Seat
-from fedsim.engine.worker import WorkFailed, users_traceback
+from fedsim.importing import first_import_of_torch
+
+with first_import_of_torch():  # an actor's process begins with this module
+    import torch
+
+    from fedsim.config.schema import Experiment
+    from fedsim.data.dataset import Dataset
+    from fedsim.engine.arithmetic import pinned_arithmetic
+    from fedsim.engine.backend import WORKERS, Actor, Role, Seat
+    from fedsim.engine.worker import WorkFailed, users_traceback
 
 
 def _keep_freed_memory() -> None:

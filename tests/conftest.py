@@ -1,4 +1,5 @@
 import os
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 torch.set_num_threads(1)
 pytest.register_assert_rewrite("support")
+sharing = ExitStack()
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -18,14 +20,34 @@ def scratch_cache(tmp_path_factory):
         yield
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def shared_ray():
-    """One private Ray for a module's tests, whose runs hand their actors on."""
+    """One private Ray for all tests that ask for it. They run in a row, and hand their actors on."""
+    import ray
+
     from fedsim.engine.ray_actors import keeping_actors
     from fedsim.engine.ray_session import private_ray
 
-    with private_ray(cpus=3, gpus=0), keeping_actors():
-        yield
+    if not ray.is_initialized():
+        sharing.enter_context(private_ray(cpus=3, gpus=0))
+        sharing.enter_context(keeping_actors())
+
+
+def shares_ray(test):
+    return test is not None and "shared_ray" in test.fixturenames
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    items.sort(key=shares_ray, reverse=True)
+    for test in filter(shares_ray, items):
+        test.add_marker(pytest.mark.xdist_group("shared ray"))
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_teardown(nextitem):
+    if not shares_ray(nextitem):
+        sharing.close()
 
 
 @pytest.fixture

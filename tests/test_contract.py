@@ -6,7 +6,6 @@ from support import metrics, plugin, results, run
 from fedsim.config.registry import KINDS
 from fedsim.testing import check_algorithm
 
-pytestmark = pytest.mark.xdist_group("contract")
 ALGORITHMS = sorted({KINDS["algorithms"].find(name)[0] for name in KINDS["algorithms"].names()})
 SLIM, NORMED, PLAIN = (f"model.name={plugin(f'parts.py:{name}')}" for name in ("Slim", "Normed", "Linear"))
 REMEMBERING = plugin("methods.py:Remembering")

@@ -11,8 +11,6 @@ from support import ROOT, summary
 
 from fedsim.cli.main import main
 
-pytestmark = pytest.mark.xdist_group("contract")
-
 
 @pytest.fixture
 def follow(shared_ray, tmp_path, monkeypatch):

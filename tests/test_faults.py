@@ -8,7 +8,6 @@ from support import ON_RAY, clients, events, metrics, plugin, results, run, summ
 
 import fedsim
 
-pytestmark = pytest.mark.xdist_group("faults")
 REMEMBERING = f"algorithm.name={plugin('methods.py:Remembering')}"
 
 

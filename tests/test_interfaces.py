@@ -1,5 +1,6 @@
 """The command line, and `fedsim.run` inside a user's program."""
 
+import gc
 import os
 import pty
 import signal
@@ -15,6 +16,7 @@ from typer.testing import CliRunner
 import fedsim
 from fedsim.cli.main import app
 from fedsim.config.files import parse
+from fedsim.importing import first_import_of_torch
 
 
 def invoke(*arguments):
@@ -85,6 +87,18 @@ def test_list_shows_choices_with_their_options():
     assert all(part in everything for part in ("mmd_weight=0.1", "fedfusion", "resnet18", "cifar100", "local.lr=0.01"))
     partitions = invoke("list", "Partition").stdout
     assert "alpha=0.5" in partitions and "fedcd" not in partitions
+
+
+def test_the_collector_rests_only_while_torch_is_first_imported(monkeypatch):
+    with first_import_of_torch():  # as in a user's program, which has torch by now
+        assert gc.isenabled()
+    assert gc.get_freeze_count() == 0
+    monkeypatch.delitem(sys.modules, "torch")
+    with pytest.raises(KeyboardInterrupt), first_import_of_torch():
+        assert not gc.isenabled()
+        raise KeyboardInterrupt
+    gc.unfreeze()
+    assert gc.isenabled()
 
 
 def test_run_works_twice_in_a_row_and_leaves_the_program_as_it_was(tmp_path):

@@ -1,4 +1,4 @@
-"""Importing torch sooner, in the processes that are fedsim's own."""
+"""Importing torch faster, in the processes that are fedsim's own."""
 
 import gc
 import sys
@@ -9,7 +9,7 @@ from contextlib import contextmanager
 @contextmanager
 def first_import_of_torch() -> Iterator[None]:
     """It makes a great many objects that stay for good, which the collector would search again and again."""
-    if "torch" in sys.modules:  # then this is a user's program, and its collector is left alone
+    if "torch" in sys.modules:  # nothing is left to gain, and the collector may be that of a user's program
         yield
         return
     gc.disable()

@@ -97,8 +97,9 @@ def test_the_collector_rests_only_while_torch_is_first_imported(monkeypatch):
     with pytest.raises(KeyboardInterrupt), first_import_of_torch():
         assert not gc.isenabled()
         raise KeyboardInterrupt
+    frozen = gc.get_freeze_count()
     gc.unfreeze()
-    assert gc.isenabled()
+    assert gc.isenabled() and frozen
 
 
 def test_run_works_twice_in_a_row_and_leaves_the_program_as_it_was(tmp_path):

@@ -7,10 +7,15 @@ import pytest
 import torch
 from hypothesis import settings
 
+from fedsim.own_process import keep_freed_memory
+
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+keep_freed_memory()
+gc.set_threshold(50_000)
+os.fsync = lambda descriptor: None  # no test cuts the power, and the commands that tests start still sync
 pytest.register_assert_rewrite("support")
 sharing = ExitStack()
 

@@ -11,7 +11,7 @@ import typer
 from fedsim.cli.arguments import check_in_outline, file_and_overrides, require_readable
 from fedsim.cli.exits import exit_status
 from fedsim.errors import BadInput
-from fedsim.importing import first_import_of_torch
+from fedsim.own_process import first_import_of_torch
 from fedsim.version import __version__
 
 app = typer.Typer(

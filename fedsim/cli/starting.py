@@ -14,8 +14,8 @@ from fedsim.config.plugins import is_reference
 from fedsim.config.registry import KINDS
 from fedsim.config.schema import Experiment
 from fedsim.engine.runtime.jobs import in_job
-from fedsim.importing import first_import_of_torch
 from fedsim.models import PRETRAINED
+from fedsim.own_process import first_import_of_torch
 
 _ENGINE = "fedsim.cli.running"
 

@@ -216,6 +216,8 @@ def _module_of(reference: str) -> ModuleType:
     file = Path(place) if file_of(reference) else None
     if file and not file.is_file():
         raise BadInput(f"there is no file {file}. Paths in a file are relative to that file.")
+    if file and file in _loaded_files and _loaded_files[file][0] == _hash(file):
+        return _loaded_files[file][1]
     folder = str(file.parent if file else Path.cwd())
     sys.path.append(folder)
     before = set(sys.modules)
@@ -234,8 +236,6 @@ def _module_of(reference: str) -> ModuleType:
 
 def _run_file(file: Path) -> ModuleType:
     content = _hash(file)
-    if file in _loaded_files and _loaded_files[file][0] == content:
-        return _loaded_files[file][1]
     stem = re.sub(r"\W", "_", file.stem)
     module = ModuleType(f"{stem}_{hashlib.sha256(bytes(file)).hexdigest()[:8]}")
     module.__file__ = str(file)

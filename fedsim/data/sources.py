@@ -85,7 +85,7 @@ def _read(source: str, wanted: ReadOptions) -> Source:
         options = wanted.settings.synthetic
         return cache.cached([], lambda: synthetic.generate(options), repr(options))
     if name == "fashion-mnist-mini":
-        return resized(fashion_mnist.read_mini(), wanted.size)
+        return fashion_mnist.read_mini(wanted.size)
     data = _read_path(local_copy(name), wanted)
     if name == "fashion-mnist":
         return replace(data, classes=tuple(fashion_mnist.CLASSES.get(label, label) for label in data.classes))

@@ -16,6 +16,8 @@ from torch.utils._python_dispatch import _disable_current_modes
 from fedsim.models.pretrained.freezing import base_tensors
 from fedsim.tasks.inputs import Field, Inputs, ModelInputs
 
+_IMMUTABLE = frozenset({type(None), bool, int, float, str})
+
 
 class Snapshot:
     """Remembers a module's attributes, modes, hooks and unsaved buffers; with `weights`, its `state_dict` too.
@@ -52,14 +54,19 @@ class Snapshot:
 
         `home` is the Python module of the layer's class. Objects of other libraries, such as loggers, are left alone.
         """
-        if id(thing) in self._seen or isinstance(thing, nn.Module):
+        if type(thing) in _IMMUTABLE or id(thing) in self._seen or isinstance(thing, nn.Module):
             return
         self._seen.add(id(thing))
-        if isinstance(thing, dict | list | set | deque):
-            self._containers.append((thing, dict(thing) if isinstance(thing, dict) else list(thing)))
-        if isinstance(thing, dict | list | tuple | deque):
-            parts = thing.values() if isinstance(thing, dict) else thing
-            for part in parts:
+        if isinstance(thing, dict):
+            self._containers.append((thing, dict(thing) if thing else ()))  # most are a layer's empty lists of hooks
+            for part in thing.values():
+                self._remember(part, home)
+        elif isinstance(thing, set):
+            self._containers.append((thing, list(thing)))
+        elif isinstance(thing, list | deque | tuple):
+            if not isinstance(thing, tuple):
+                self._containers.append((thing, list(thing)))
+            for part in thing:
                 self._remember(part, home)
         elif isinstance(thing, Tensor):
             if thing.is_leaf and thing.layout == torch.strided and 0 not in thing.stride():  # else it is not writable

@@ -9,7 +9,8 @@ from fedsim.testing import check_algorithm, compare_runs
 
 ON_RAY = "fedcd", "scaffold", "private state, dropout, blocks and shards", "asynchronous teachers"
 EMULATED_TRIALS = {
-    "when it is resumed on 3 trainers, under eval.every=2": ("resumed", "engine.trainers=3", "eval.every=2")
+    "on 3 trainers, under eval.every=2": ("sparse", "engine.trainers=3", "eval.every=2"),
+    "when it is resumed on 2 trainers": ("resumed", "engine.trainers=2"),
 }
 
 

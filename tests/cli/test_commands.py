@@ -16,7 +16,7 @@ from typer.testing import CliRunner
 import fedsim
 from fedsim.cli.main import app
 from fedsim.config.files import parse
-from fedsim.importing import first_import_of_torch
+from fedsim.own_process import first_import_of_torch
 
 
 def invoke(*arguments):

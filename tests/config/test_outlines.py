@@ -29,8 +29,7 @@ def test_an_outline_refuses_only_what_its_class_does_and_in_the_same_words(kind)
     refused = 0
     for name in kind.names():
         fields = kind.find(name)[1].model_fields
-        sections = [{"name": name, option: value} for option in list(fields)[1:] for value in VALUES]
-        for section in [*sections, *[{"name": name, "lr": 1}] * (name == kind.default)]:
+        for section in ({"name": name, option: value} for option in [*fields, "lr"][1:] for value in VALUES):
             if early := refusal(lambda: choose(kind, section), in_outline=True):  # noqa: B023
                 late, refused = refusal(lambda: choose(kind, section), in_outline=False), refused + 1  # noqa: B023
                 assert late == early or late.endswith("is needed. Give it a value."), section

@@ -58,7 +58,7 @@ def test_a_killed_sweep_on_ray_goes_on_to_the_report_of_single_runs(tmp_path, mo
     assert summary(out / NAMES[0])["status"] == "interrupted"
     stop_at(f"{NAMES[2]}  round 2/", lambda process: kill_family(process.pid))
     assert summary(out / NAMES[2])["status"] == "running"
-    assert invoke("sweep", file, "rounds=12", "--out", out).exit_code == 0
+    subprocess.run(arguments, check=True, timeout=300)
 
     for name, cell in zip(NAMES, Sweep.read(file, ["rounds=12"]).cells(), strict=True):
         overrides = [f"{key}={json.dumps(cell.settings.as_tree()[key])}" for key in ("seed", "algorithm", "partition")]

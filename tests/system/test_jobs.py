@@ -79,7 +79,7 @@ def test_a_submitted_plugin_gives_the_local_bits_and_a_second_job_goes_on(cluste
     shipped = Path(read_tree(out / "config.yaml")["algorithm"]["name"])
     assert len(list(shipped.parents[4].glob("*/working_dir_files/*/plug-in-1/method.py"))) == 2  # one for each node
 
-    second = submit(cluster, experiment.file, "engine.backend=inline", "--out", out)
+    second = submit(cluster, experiment.file, "engine.trainers=1", "--out", out)
     assert second.returncode == 0, second.stdout + second.stderr
     assert "round 3/3" in second.stdout and "round 2/3" not in second.stdout
     assert results(out) == experiment.results

@@ -189,13 +189,14 @@ def test_wrong_credentials_are_named_and_not_shown(address, monkeypatch):
 
 @pytest.mark.ray
 def test_a_job_that_is_killed_with_its_cluster_and_folder_resumes_on_another(address, tmp_path):
+    """One of the two trainers is on another node than the clients' states."""
     job = "submit", tiny_file(tmp_path, *PERSONAL, ON_RAY), "--out", address
 
     def stored_rounds():
         return [int(name[-13:-5]) for name in Store(address).files("checkpoint") if name.startswith("checkpoint/round")]
 
-    with local_cluster(tmp_path, "--nodes=1", FEDSIM_CACHE=str(tmp_path / "first")) as first:
-        endless = "rounds=100000", "--no-wait"
+    with local_cluster(tmp_path, FEDSIM_CACHE=str(tmp_path / "first")) as first:
+        endless = "rounds=100000", "engine.trainers=2", "--no-wait"
         assert command(*job, *endless, "--address", first.url, env=first.env).returncode == 0
         wait_until(lambda: max(stored_rounds(), default=0) > 2)
         kill_family(first.pid)

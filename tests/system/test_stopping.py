@@ -12,8 +12,8 @@ from support import (
     FEDSIM,
     ON_RAY,
     alive,
+    command,
     events,
-    invoke,
     kill_family,
     plugin,
     results,
@@ -55,7 +55,7 @@ def test_a_driver_killed_with_all_its_children_resumes_to_the_same_bits(tmp_path
         kill_family(process.pid)
     assert summary(out)["status"] == "running"
 
-    assert invoke("resume", out, "engine={backend: inline, trainers: auto}").exit_code == 0
+    assert command("resume", out, "engine.trainers=2").returncode == 0
     assert results(out) == results(run(tmp_path / "undisturbed", *SETTINGS).folder)
     assert [event.step for event in events(out).Scalars("accuracy/global")] == list(range(1, 13))
 

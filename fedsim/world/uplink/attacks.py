@@ -88,7 +88,7 @@ class Attackers:
         self.count = round(self.attack.share * self._population) if self.attack else 0
         # Near the golden section, so that attackers are spread over the ids, by which levels and groups are dealt.
         self._slope = next(n for n in count(int(0.618 * self._population)) if math.gcd(n, self._population) == 1)
-        self._offset = int(derive_rng(settings.seed, Purpose.ATTACKERS).integers(self._population))
+        self._offset = int(derive_rng(settings.seed, Purpose.ATTACKERS).integers(self._population)) if self.count else 0
 
     def rank(self, client: int) -> int | None:
         """Its number among the attackers, if it is one."""

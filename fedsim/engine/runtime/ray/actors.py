@@ -1,8 +1,6 @@
 """The Ray actors that host the workers. Starting one costs seconds, so runs that share a Ray can hand them on."""
 
-import ctypes
 import gc
-import platform
 import signal
 from contextlib import ExitStack
 from functools import partial
@@ -12,7 +10,7 @@ import ray
 from ray import cloudpickle
 
 from fedsim.engine.runtime.driver_node import call_here, reach_drivers_node_by
-from fedsim.importing import first_import_of_torch
+from fedsim.own_process import first_import_of_torch, keep_freed_memory
 
 with first_import_of_torch():  # an actor's process begins with this module
     import torch
@@ -29,14 +27,6 @@ with first_import_of_torch():  # an actor's process begins with this module
 _CALL: Any = ray.remote(call_here)
 
 
-def _keep_freed_memory() -> None:
-    """Keeps glibc from handing large freed blocks back to the kernel, or each step would fault them in again."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3  # mallopt's names for them
-        ctypes.CDLL(None).mallopt(trim_threshold, 512 * 2**20)
-        ctypes.CDLL(None).mallopt(mmap_threshold, 32 * 2**20)  # the most that it takes
-
-
 def _call_on(node: str, *arguments: object) -> Any:
     return ray.get(
         _CALL.options(num_cpus=0, scheduling_strategy=on_node(node), enable_task_events=False).remote(*arguments)
@@ -47,7 +37,7 @@ class _Host:
     """An actor that hosts one worker at a time."""
 
     def __init__(self) -> None:
-        _keep_freed_memory()
+        keep_freed_memory()
         # Ray's handler raises SystemExit inside the running hook, which would pass for the hook's own fault.
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         self._determinism = ExitStack()

@@ -177,7 +177,7 @@ REFUSED = {
 
 @pytest.mark.parametrize("base", BASES)
 def test_each_setting_changes_the_results_or_is_warned_of(base, tmp_path, caplog):
-    settings = *SMALL, *BASES[base]
+    settings = *SMALL, "model.hidden=[16, 16]", *BASES[base]
     tree = load_config(TINY, settings)
     expected, silent = results(fedsim.run(tree, out=tmp_path / "base").folder), []
     refused = []

@@ -217,7 +217,9 @@ class Engine(Options):
     deterministic: bool = option(True, "deterministic GPU kernels; false is faster and does not repeat")
     block: Count | Auto = option("auto", "clients in one task and one partial sum")
     stack: Count | Auto = option("auto", "clients of a block that train at once; 1 is one by one")
-    dense: bool | Auto = option("auto", "hand-derived steps for an MLP on a CPU; auto if stack is auto and they apply")
+    dense: bool | Auto = option(
+        "auto", "hand-derived CPU steps for an MLP or bag; auto if stack is auto and they apply"
+    )
     compile: bool = option(False, "torch.compile for full batches trained one by one")
     checkpoint_every: int = option(1, "rounds between checkpoints", ge=1)
     teacher_memory_mb: int = option(2048, "teachers' outputs beyond this go to a temporary file", ge=0)

@@ -74,7 +74,9 @@ class SequenceNetwork(nn.Module):
         x = pooled = self.embedding(inputs)
         for layer, name in zip(self.layers, self.stages, strict=True):
             x = layer(x, real)
-            pooled = getattr(self, name)(x, real)
+            stage = getattr(self, name)
+            if stage._forward_hooks or (name == self.stages[-1] and not self._per_position):  # else nothing reads it
+                pooled = stage(x, real)
         logits: Tensor = self.classifier(x if self._per_position else pooled)
         return logits
 

@@ -195,8 +195,12 @@ def training_loss(algorithm: Algorithm, model: nn.Module, batch: Batch, extras: 
     losses, offset = algorithm.loss(model, batch, extras), algorithm.gradient_offset(extras)
     if not offset:
         return losses
-    parameters = dict(model.named_parameters(remove_duplicate=False))
-    if unknown := sorted(offset.keys() - parameters.keys()):
-        raise ValueError(f"`gradient_offset` should name the model's parameters, and {unknown[0]} is none of them")
+    require_parameters(offset, dict(model.named_parameters(remove_duplicate=False)))
     terms = [((own - own.detach()) * offset[name]).sum() for name, own in model.named_parameters() if name in offset]
     return losses + torch.stack(terms).sum()
+
+
+def require_parameters(offset: Tensors, parameters: Mapping[str, Tensor]) -> None:
+    """Refuses a `gradient_offset` for anything but these parameters."""
+    if unknown := sorted(offset.keys() - parameters.keys()):
+        raise ValueError(f"`gradient_offset` should name the model's parameters, and {unknown[0]} is none of them")

@@ -16,6 +16,7 @@ from fedsim.tasks.built_in import Multilabel, Regression
 from fedsim.training.context import Client, Fit, Round
 from fedsim.training.executors.base import FitRequest
 from fedsim.training.executors.choice import Executors
+from fedsim.training.executors.dense_bag import BagExecutor
 from fedsim.training.executors.dense_losses import dense_loss
 from fedsim.training.tensors import CPU, unpack
 from fedsim.training.workspace import Workspace
@@ -72,6 +73,25 @@ def assert_as_plain_loop(executors, *settings):
 def test_dense_models_train_as_in_a_plain_loop(task, columns, model, local, tmp_path):
     data = made_up(tmp_path, "vectors", task, columns)
     assert_as_plain_loop("sequential stacked dense", *data, model, f"local={local}", "engine.dense=true")
+
+
+@pytest.mark.parametrize(("task", "columns"), [("classification", 3), ("multilabel", 3), ("regression", 1)])
+def test_a_bag_trains_by_hand_derived_steps_as_in_a_plain_loop(task, columns, tmp_path):
+    settings = *made_up(tmp_path, "tokens", task, columns), "model=bag", "local={momentum: 0, epochs: 2}"
+    assert_as_plain_loop("bag", *settings, "engine.dense=true")
+
+
+@pytest.mark.parametrize(
+    ("setting", "dense"),
+    [("seed=1", True), ("local.momentum=0.5", False), ("local.weight_decay=0.1", False), ("algorithm=fedprox", False)],
+)
+def test_a_bag_has_hand_derived_steps_only_under_plain_sgd_and_the_plain_loss(setting, dense, tmp_path, monkeypatch):
+    settings = *made_up(tmp_path, "tokens", "classification", 3), "model=bag", "local.momentum=0", setting
+    reference = weights(run(tmp_path / "reference", *settings).folder)
+    fits, fit = [], BagExecutor.fit
+    monkeypatch.setattr(BagExecutor, "fit", lambda self, requests: fits.append(requests) or fit(self, requests))
+    torch.testing.assert_close(weights(run(tmp_path / "auto", *settings, "engine.dense=auto").folder), reference)
+    assert bool(fits) == dense
 
 
 @pytest.mark.parametrize(

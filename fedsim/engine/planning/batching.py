@@ -47,7 +47,7 @@ def resolve_batching(plan: Plan, device: str) -> Plan:
     elif dense and not dense_is_possible(workspace, device):
         raise BadInput(
             "engine.dense: needs linear layers and ReLUs alone, a built-in task's plain loss, SGD without clipping, "
-            "and fp32 on a CPU. Set it to auto."
+            "and fp32 on a CPU. It also takes bag, without momentum or weight decay. Set it to auto."
         )
     if settings.local.micro_batch or plan.data.base:
         if stack not in ("auto", 1):
@@ -84,7 +84,8 @@ def _block(plan: Plan, workspace: Workspace, stack: int) -> int:
 def _dense_stack(plan: Plan) -> int:
     cohort = plan.settings.clients.cohort
     small = cohort > _SMALL_COHORT and is_small(_typical_samples(plan), plan.settings.local)
-    return min(_LARGEST_DENSE_STACK, math.ceil(cohort / 2)) if small else 1
+    takes_tokens = plan.data.spec.vocabulary > 0  # each client then changes rows of its own, and shares no product
+    return min(_LARGEST_DENSE_STACK, math.ceil(cohort / 2)) if small and not takes_tokens else 1
 
 
 def _is_arithmetic(workspace: Workspace) -> bool:

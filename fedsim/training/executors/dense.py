@@ -45,7 +45,7 @@ def implements(local: Local) -> bool:
     return all(getattr(local, name) == fields[name].default for name in fields.keys() - _IMPLEMENTED)
 
 
-class _Layer:
+class DenseLayer:
     """One linear layer of one client, with its momentum."""
 
     def __init__(self, weight: Tensor, bias: Tensor, local: Local, lr: float) -> None:
@@ -101,10 +101,10 @@ class DenseExecutor(Executor):
     @torch.no_grad()
     def _fit_alone(self, request: FitRequest) -> Trained:
         first, lr, names = request.fit.weights, request.lr, self._names[request.client.round.variant] or []
-        layers = [_Layer(first[f"{name}.weight"], first[f"{name}.bias"], request.local, lr) for name in names]
+        layers = [DenseLayer(first[f"{name}.weight"], first[f"{name}.bias"], request.local, lr) for name in names]
         total, widest = torch.zeros(()), max(layers[0].weight.shape[1], len(layers[-1].bias))
         with torch.inference_mode():  # the results were made outside it, so an algorithm may still change them
-            for images, labels, sizes in _windows(request, _VALUES_AT_ONCE // widest):
+            for images, labels, sizes in windows(request, widest):
                 targets = self._loss.targets(labels, len(layers[-1].bias))
                 batches = (part.split_with_sizes(sizes) for part in (images, targets, torch.ones(len(labels))))
                 logits = torch.cat([_step(layers, self._loss, *batch) for batch in zip(*batches, strict=True)])
@@ -115,15 +115,15 @@ class DenseExecutor(Executor):
         return Trained(weights, total / request.seen, request.steps, lr)
 
 
-def _windows(request: FitRequest, size: int) -> Iterator[tuple[Tensor, Tensor, list[int]]]:
-    """Some batches end to end, of about `size` images in all, and the length of each."""
-    batches, count = request.batches(), max(size // request.local.batch_size, 1)
+def windows(request: FitRequest, widest: int) -> Iterator[tuple[Tensor, Tensor, list[int]]]:
+    """The inputs and targets of several batches end to end, and the length of each. A sample has `widest` values."""
+    batches, count = request.batches(), max(_VALUES_AT_ONCE // widest // request.local.batch_size, 1)
     while window := list(islice(batches, count)):
         images, labels = request.batch(np.concatenate(window))
         yield images.reshape(len(labels), -1), labels, [len(indices) for indices in window]
 
 
-def _step(layers: list[_Layer], loss: DenseLoss, images: Tensor, targets: Tensor, ones: Tensor) -> Tensor:
+def _step(layers: list[DenseLayer], loss: DenseLoss, images: Tensor, targets: Tensor, ones: Tensor) -> Tensor:
     """Takes one step on a batch, and gives the logits from before it."""
     inputs = [images]
     for layer in layers[:-1]:

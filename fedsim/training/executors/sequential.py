@@ -1,7 +1,8 @@
 """Local training, one client at a time, through autograd. It is the reference for what the other executors compute."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import torch
@@ -10,13 +11,14 @@ from torch import Tensor, nn
 from fedsim.config.plugins import is_built_in, is_users_hook
 from fedsim.data.batches import BatchIndices
 from fedsim.format1 import Purpose
+from fedsim.models import PRETRAINED
 from fedsim.models.variants import Variant
-from fedsim.training.capabilities import Capabilities
+from fedsim.training.algorithm import Algorithm, require_parameters
 from fedsim.training.context import Trained
 from fedsim.training.executors.base import Executor, FitRequest, Loss, joined_batch
 from fedsim.training.norms import statistics_names, tolerating_lone_sample
 from fedsim.training.optimizers import LocalOptimizer, Optimizer, is_plain_sgd
-from fedsim.training.tensors import weights_of
+from fedsim.training.tensors import Tensors, weights_of
 from fedsim.training.workspace import Workspace
 
 _DENSE_UP_TO = 100_000  # weights of an embedding, for which the whole gradient costs less than a sparse one
@@ -30,14 +32,17 @@ class SequentialExecutor(Executor):
         self._optimizers: dict[Variant, Optimizer] = {}
         self._full_batch_loss = _compiled(loss) if workspace.settings.engine.compile else loss
         settings = workspace.settings
-        # On a GPU, adding rows that repeat is not deterministic without a sort. A user's layers may not expect it.
-        self._may_be_sparse = (
+        # The two shortcuts below rest on how a built-in model's gradients come about on a CPU.
+        is_known = (
             workspace.device.type == "cpu"
             and not settings.engine.compile
-            and Capabilities.of(settings).has_default_loss
+            and settings.model.name not in PRETRAINED
+            and type(settings.algorithm).loss is Algorithm.loss
             and all(is_built_in(variant.recipe) for variant in workspace.variants.all)
             and not is_users_hook(settings.algorithm.network)
         )
+        has_offset = type(settings.algorithm).gradient_offset is not Algorithm.gradient_offset
+        self._may_be_sparse, self._may_add_offset = is_known and not has_offset, is_known and has_offset
 
     def accepts(self, requests: Sequence[FitRequest]) -> bool:
         return True
@@ -70,12 +75,21 @@ class SequentialExecutor(Executor):
             optimizer.load(fit.optimizer_state)
         workspace.seed_torch(Purpose.LOCAL_TRAINING, *request.seed_key)
         total = torch.zeros((), device=workspace.device)
+        adds_offset = self._may_add_offset and not (request.local.micro_batch or request.client.round.roles.ties)
+        parameters = dict(model.named_parameters()) if adds_offset else {}
         for step, indices in enumerate(request.batches()):
             extras = {**fit.extras, "step": step}
             if fit.step:
                 batch = joined_batch([request], [indices])
                 with workspace.autocast(), tolerating_lone_sample(model, len(indices)):
                     loss = fit.step(model, batch, extras, LocalOptimizer(optimizer, lr)).mean()
+            elif adds_offset:
+                algorithm, batch = workspace.settings.algorithm, joined_batch([request], [indices])
+                with workspace.autocast(), tolerating_lone_sample(model, len(indices)):
+                    loss = algorithm.loss(model, batch, extras).mean()
+                optimizer.backward(loss)
+                _add_offset(parameters, algorithm.gradient_offset(extras), len(indices))
+                optimizer.apply(lr)
             else:
                 loss = self._backward(model, request, indices, extras, optimizer)
                 optimizer.apply(lr)
@@ -111,6 +125,23 @@ class SequentialExecutor(Executor):
             self._optimizers[variant] = Optimizer(model.parameters(), request.local)
         self._optimizers[variant].reset()
         return self._optimizers[variant]
+
+
+def _add_offset(parameters: Mapping[str, Tensor], offset: Tensors, batch_size: int) -> None:
+    """Adds a method's `gradient_offset` to the gradients. It gives the bits of `training_loss`, in fewer passes."""
+    require_parameters(offset, parameters)
+    factor = _sum_of_shares(batch_size)
+    for name, own in offset.items():
+        if (parameter := parameters[name]).requires_grad:
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+            parameter.grad.add_(own.detach() if factor == 1 else own.detach() * factor)
+
+
+@cache
+def _sum_of_shares(count: int) -> float:
+    """The gradient of a batch's mean loss by a term that every sample's loss has. It is 1, but for rounding."""
+    return float((torch.ones(count) / count).sum())
 
 
 @contextmanager

@@ -2,8 +2,9 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, urlencode
@@ -11,7 +12,8 @@ from urllib.parse import parse_qsl, urlencode
 from fedsim.errors import BadInput
 
 _ADDRESS = re.compile(r"(?P<scheme>s3|gs):/+(?P<bucket>[^/?]*)(?P<prefix>[^?]*)\??(?P<options>.*)", re.I | re.S)
-_OPTIONS = "endpoint_override", "scheme", "region"
+_OPTIONS = {"s3": ("endpoint_override", "scheme", "region"), "gs": ("endpoint_override", "scheme")}
+_CREDENTIALS = {"s3": "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY", "gs": "GOOGLE_APPLICATION_CREDENTIALS"}
 _AT_ONCE = 8  # requests, since a small file's time is mostly latency
 _PATIENCE_SECONDS = 10  # for a store that sends nothing. The mirror then tries again by itself
 
@@ -38,10 +40,11 @@ class Store:
         self._scheme, self._options = parts["scheme"].lower(), dict(parse_qsl(parts["options"]))
         self._bucket = parts["bucket"]
         named = self._bucket.removeprefix("anonymous@") if self._scheme == "gs" else self._bucket
-        if re.search("[:@]", named) or self._options.keys() - _OPTIONS or "@" in "".join(self._options.values()):
+        known = _OPTIONS[self._scheme]
+        if re.search("[:@]", named) or self._options.keys() - known or "@" in "".join(self._options.values()):
             raise BadInput(
-                f"{self._scheme}://: an address may have no credentials, and no options but {', '.join(_OPTIONS)}. "
-                "Put credentials in the environment, as in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
+                f"{self._scheme}://: an address may have no credentials, and no options but {', '.join(known)}. "
+                f"Put credentials in the environment, as in {_CREDENTIALS[self._scheme]}."
             )
         folders = [name for name in parts["prefix"].split("/") if name]
         if not (named and folders) or {".", ".."} & set(folders):
@@ -58,36 +61,47 @@ class Store:
         from pyarrow import fs
 
         selector = fs.FileSelector(f"{self._root}/{folder}".rstrip("/"), allow_not_found=True, recursive=True)
-        found = {
-            info.path.removeprefix(f"{self._root}/"): StoredFile(info.size, info.mtime_ns / 1e9)
-            for info in self._connected().get_file_info(selector)
-            if info.is_file
-        }
+        with self._request() as file_system:
+            found = {
+                info.path.removeprefix(f"{self._root}/"): StoredFile(info.size, info.mtime_ns / 1e9)
+                for info in file_system.get_file_info(selector)
+                if info.is_file
+            }
         # Such a name is valid in a store, and as a path would lead out of the local folder.
         return {name: file for name, file in found.items() if not {"", ".", ".."} & set(name.split("/"))}
 
     def write(self, name: str, content: bytes) -> None:
         """Replaces an object in one step."""
-        with self._connected().open_output_stream(f"{self._root}/{name}", compression=None) as stream:
+        path = f"{self._root}/{name}"
+        with self._request() as file_system, file_system.open_output_stream(path, compression=None) as stream:
             stream.write(content)
 
     def delete(self, name: str) -> None:
         """Deletes an object, if it is there."""
-        try:
-            self._connected().delete_file(f"{self._root}/{name}")
-        except FileNotFoundError:
-            return
+        with suppress(FileNotFoundError), self._request() as file_system:
+            file_system.delete_file(f"{self._root}/{name}")
 
     def download(self, files: dict[str, StoredFile], folder: Path) -> None:
         """Copies these objects into a local folder, with their times."""
 
         def one(name: str) -> None:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            with self._connected().open_input_stream(f"{self._root}/{name}", compression=None) as stream:
+            path = f"{self._root}/{name}"
+            with self._request() as file_system, file_system.open_input_stream(path, compression=None) as stream:
                 (folder / name).write_bytes(stream.read())
             os.utime(folder / name, (files[name].written_at,) * 2)
 
         for_each(one, files)
+
+    @contextmanager
+    def _request(self) -> Iterator[Any]:
+        """Gives pyarrow's file system. For Google's store it raises errors of other classes too, as for credentials."""
+        from pyarrow import ArrowException
+
+        try:
+            yield self._connected()
+        except ArrowException as error:
+            raise OSError(str(error)) from error
 
     def _connected(self) -> Any:
         from pyarrow import fs  # which takes a while, and a local run never needs

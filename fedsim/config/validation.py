@@ -16,6 +16,14 @@ from fedsim.errors import BadInput
 Section = TypeVar("Section", bound=BaseModel)
 
 
+class UnknownKey(BadInput):
+    """A key that its section does not have."""
+
+    def __init__(self, message: str, key: str = "") -> None:
+        super().__init__(message)
+        self.key = key  # dotted
+
+
 def validate(tree: Tree) -> Experiment:
     """Checks a tree of settings and builds the `Experiment`. Raises `BadInput` for the first fault."""
     return build(Experiment, tree, "")
@@ -37,7 +45,7 @@ def build(schema: type[Section], section: object, key: str) -> Section:
     if schema.model_config.get("extra") == "forbid":
         for name in values:
             if name not in schema.model_fields:
-                raise BadInput(_unknown_key(schema, key, name, values.get("name")))
+                raise UnknownKey(_unknown_key(schema, key, name, values.get("name")), _dotted(key, name))
     for name, field in schema.model_fields.items():
         inner = _dotted(key, name)
         if inner in KIND_AT:

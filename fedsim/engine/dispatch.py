@@ -18,7 +18,6 @@ from fedsim.engine.state import RunState, TrainingResult
 from fedsim.engine.workers.aggregator import Aggregator
 from fedsim.engine.workers.distiller import Distiller
 from fedsim.engine.workers.messages import Block, BlockPosition, BlockReport, BlockSums
-from fedsim.engine.workers.shards import shard_count
 from fedsim.engine.workers.trainer import Trainer
 from fedsim.records.checkpoint.client_states import Change, ClientStates
 from fedsim.records.checkpoint.pending_states import PendingStates
@@ -123,7 +122,7 @@ class BlockDispatcher:
             replace(block, assignments=assignments, state_folder=self._client_states.incoming),
             state.server_at(arrival),
             arrival,
-            parts=shard_count(self._plan.settings),
+            parts=self._plan.aggregators,
             label=f"client {assignments[0].client}{others} of round {block.round}",
         )
 

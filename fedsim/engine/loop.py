@@ -36,7 +36,7 @@ def run_rounds(
     dispatcher = BlockDispatcher(plan, pool, assigner, client_states)
     evaluator = Evaluator(plan, pool, assigner)
     reporter = RoundReporter(plan, pool, evaluator, recorder, show)
-    scheduler, server = choose_scheduler(plan, assigner), Server(plan.settings, pool, client_states.incoming)
+    scheduler, server = choose_scheduler(plan, assigner), Server(plan, pool, client_states.incoming)
     phases = Phases(plan, assigner, dispatcher, server, client_states)
     reporter.replay_earlier_rounds()
     state, attempts, has_ended = RunState.from_checkpoint(start, pool), 0, False

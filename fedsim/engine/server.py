@@ -4,16 +4,14 @@ import logging
 import time
 from pathlib import Path
 
-from fedsim.config.schema import Experiment
+from fedsim.engine.planning.plan import Plan
 from fedsim.engine.runtime.calls import Remote, RemoteCall
 from fedsim.engine.runtime.pool import Pool
 from fedsim.engine.state import ServerResult, TrainingResult
 from fedsim.engine.workers.aggregator import Aggregator
 from fedsim.engine.workers.distiller import Distiller
 from fedsim.engine.workers.messages import AggregationStep, ServerReport
-from fedsim.engine.workers.shards import shard_count
 from fedsim.records.outputs.columns import FigureNames, of_rounds
-from fedsim.tasks.scores import Metrics
 from fedsim.training.context import TRAIN
 from fedsim.training.tensors import PackedState
 from fedsim.world.parts import overrides
@@ -24,9 +22,10 @@ log = logging.getLogger("fedsim")
 class Server:
     """Has the aggregator and the distiller, which already hold the round's blocks, make the next state."""
 
-    def __init__(self, settings: Experiment, pool: Pool, state_folder: Path) -> None:
-        self._settings, self._pool, self._state_folder = settings, pool, state_folder
-        self._names = FigureNames(of_rounds(Metrics(settings).reported))
+    def __init__(self, plan: Plan, pool: Pool, state_folder: Path) -> None:
+        self._settings, self._pool, self._state_folder = plan.settings, pool, state_folder
+        self._shards = range(plan.aggregators if plan.aggregators > 1 else 0)  # a lone aggregator has the whole mean
+        self._names = FigureNames(of_rounds(plan.metrics.reported))
         self._warned_of_giving_up = False
 
     def has_work(self, training: TrainingResult) -> bool:
@@ -40,17 +39,13 @@ class Server:
 
     def aggregate(self, number: int, before: ServerResult, phase: str = TRAIN) -> ServerResult:
         """Averages the uploads into the state."""
-        started, step, label = (
-            time.perf_counter(),
-            AggregationStep(number, phase, self._state_folder),
-            f"round {number}",
-        )
-        count = shard_count(self._settings)
+        started = time.perf_counter()
+        step, label = AggregationStep(number, phase, self._state_folder), f"round {number}"
         calls = [
             self._pool.queue(Aggregator, shard).submit_pair(
                 Aggregator.mean_of_shard, before.state, step, shard, label=label
             )
-            for shard in range(count if count > 1 else 0)
+            for shard in self._shards
         ]
         shards = [self._pool.result(call)[1] for call in calls]
         call = self._pool.queue(Aggregator).submit_pair(Aggregator.aggregate, before.state, step, *shards, label=label)

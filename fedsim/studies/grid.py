@@ -16,9 +16,10 @@ from fedsim.config.files import Tree, flatten, read_tree
 from fedsim.config.loading import load_config, nested, overlay, parse_overrides, resolve_paths
 from fedsim.config.names import suggest
 from fedsim.config.options import option
+from fedsim.config.registry import KIND_AT
 from fedsim.config.schema import Experiment, Stop
 from fedsim.config.spreadsheets import read_csv
-from fedsim.config.validation import build, validate
+from fedsim.config.validation import UnknownKey, build, validate
 from fedsim.errors import BadInput
 from fedsim.records.outputs.metric_specs import MetricSpec, require_targets, specs_of
 from fedsim.studies.report.metrics import require_known_measures
@@ -146,7 +147,9 @@ class Sweep:
                         declared = validate(declared).as_tree()
                 except BadInput as error:
                     name = _cell_name(keys, {"seed": 0} | declared)
-                    is_varied = "has no such option" in str(error) and str(error).partition(":")[0] in grid
+                    is_varied = (
+                        isinstance(error, UnknownKey) and error.key in grid and error.key.rpartition(".")[0] in KIND_AT
+                    )
                     hint = " To vary it only where it exists, make `grid` a list of grids." * is_varied
                     raise BadInput(f"In the cell {name}: {error}{hint}") from error
                 identity = json.dumps(settings.as_tree())

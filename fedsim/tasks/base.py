@@ -1,6 +1,7 @@
 """The hooks of a task. Every default is classification's, so a task is only its difference."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, ClassVar
 
 import numpy as np
@@ -114,7 +115,7 @@ def task_of(model: object) -> Task:
 
 
 def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
-    """The cross-entropy of each sample.
+    """The cross-entropy of each sample. It is 0 for a label that names no class, such as -1.
 
     Torch's own falls back to Python under `vmap`, and `gather`'s gradient sorts on a GPU.
     """
@@ -123,6 +124,7 @@ def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
             "`cross_entropy` takes one class for each sample. For any task, use `task_of(model).loss(outputs, targets)`"
         )
     if logits.is_cpu and logits.dim() == 2 and labels.dtype == torch.int64 and not _is_under_vmap():
-        return F.cross_entropy(logits.float(), labels, reduction="none")  # the same bits, in fewer calls
+        with suppress(IndexError):  # torch's own refuses a label that names no class
+            return F.cross_entropy(logits.float(), labels, reduction="none")  # the same bits, in fewer calls
     named = labels[:, None] == torch.arange(logits.shape[-1], device=labels.device)
     return -torch.where(named, F.log_softmax(logits.float(), -1), 0).sum(-1)

@@ -144,6 +144,13 @@ def test_the_default_model_suits_the_data_and_a_named_one_stays(inputs, name):
     assert with_default_model(tiny("model.name=mlp"), inputs).model.name == "mlp"
 
 
+@pytest.mark.parametrize("hidden", ["64", "[200, 200]"])
+def test_an_option_needs_its_models_name_where_the_default_is_not_the_mlp(hidden):
+    with pytest.raises(BadInput, match=r"model\.hidden: name the model .* model\.name=lstm"):
+        with_default_model(tiny("model=null", f"model.hidden={hidden}"), NEXT)
+    assert with_default_model(tiny("model=null", "model.stages=[stage1]"), NEXT).model.stages == ("stage1",)
+
+
 @pytest.mark.parametrize("name", ["bag", "cnn1d", "lstm", "transformer"])
 def test_a_model_trains_in_bf16(name):
     model = build(name, TEXT)

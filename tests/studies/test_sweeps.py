@@ -121,6 +121,7 @@ def test_a_neighbouring_sweeps_runs_are_reused_only_if_they_are_the_same(tmp_pat
         ({"grid": {key: list(range(1, 200)) for key in ("rounds", "local.steps")}}, "past the limit of 10,000"),
         ({"rounds": 3}, "rounds: unknown key. Move it into `base`."),
         ({"base": "nowhere.yaml"}, "nowhere.yaml: cannot be read"),
+        ({"grid": {"algorithm": ["fedprox", "fedavg"], "algorithm.mu": [0.1]}}, "make `grid` a list of grids"),
         ({"report": {"paper": "base.yaml"}}, "needs a header line with 'measure' and 'value'"),
     ],
 )

@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn import metrics as reference
 
+import fedsim
 from fedsim.tasks.metrics import R2, Accuracy, Auc, BalancedAccuracy, MacroF1, Mae, Perplexity, Rmse
 from fedsim.tasks.scores import Score
 
@@ -80,3 +81,11 @@ def test_auc_keeps_the_order_of_probabilities_that_round_to_one():
 def test_what_is_undefined_is_not_a_number():
     assert math.isnan(in_batches(Auc(), np.eye(2), np.array([1, 1]), 2))
     assert math.isnan(in_batches(R2(), np.array([[1.0], [2.0], [3.0]]), np.full((3, 1), 0.1), 2))
+
+
+@pytest.mark.parametrize("label", [-100, -1, 3])
+def test_a_label_that_names_no_class_has_no_loss_one_by_one_or_in_a_stack(label):
+    logits, labels = torch.zeros(2, 3), torch.tensor([1, label])
+    expected = torch.tensor([np.log(3), 0], dtype=torch.float32)
+    torch.testing.assert_close(fedsim.cross_entropy(logits, labels), expected)
+    torch.testing.assert_close(torch.vmap(fedsim.cross_entropy)(logits[None], labels[None])[0], expected)

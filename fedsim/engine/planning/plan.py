@@ -27,6 +27,7 @@ from fedsim.engine.workers.base import Worker, groups_of_parts, server_contexts,
 from fedsim.engine.workers.cost_model import after_phase, in_phase, run_without_training
 from fedsim.engine.workers.flops import FlopCounter
 from fedsim.engine.workers.messages import Assignment
+from fedsim.engine.workers.shards import shard_count
 from fedsim.errors import BadInput
 from fedsim.format1 import PARTITION_HASH, TRACE_HASH, Purpose
 from fedsim.models.default import with_default_model
@@ -86,6 +87,11 @@ class Plan:
     def metrics(self) -> Metrics:
         """What evaluations report."""
         return Metrics(self.settings)
+
+    @cached_property
+    def aggregators(self) -> int:
+        """How many aggregators share the average."""
+        return shard_count(self.settings)
 
     @property
     def rows(self) -> Sequence[Rows]:

@@ -14,7 +14,6 @@ from fedsim.engine.planning.pretrained_memory import pretrained_bytes
 from fedsim.engine.runtime.backend import Backend
 from fedsim.engine.runtime.gpus import Gpus
 from fedsim.engine.runtime.placement import GPU_STEPS, GpuFractions, Node, ResourceDemand, require_capacity
-from fedsim.engine.workers.shards import shard_count
 from fedsim.errors import BadInput
 from fedsim.training.tensors import CPU
 from fedsim.training.workspace import Workspace
@@ -67,7 +66,7 @@ def _demand(plan: Plan, nodes: list[Node], memory: int | None, *, holds_gpus: bo
     """
     engine, distiller = plan.settings.engine, plan.capabilities.refines
     useful = math.ceil(plan.settings.clients.cohort / int(engine.block))
-    aggregators = shard_count(plan.settings)
+    aggregators = plan.aggregators
     if engine.backend == "inline":
         return ResourceDemand(1, useful, 1, distiller, aggregators=aggregators)
     trainers = None if engine.trainers == "auto" else engine.trainers

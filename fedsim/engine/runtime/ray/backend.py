@@ -28,12 +28,12 @@ _POLL_SECONDS = 0.2
 
 
 class RayBackend(Backend):
-    """One run's view of the `Cluster`, from which it leases its actors and data."""
+    """One run's view of the `Cluster`, from which it gets its actors and data."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine, self._stack = engine, ExitStack()
         self._cluster = self._stack.enter_context(open_cluster([engine]))
-        self._lease = self._stack.enter_context(self._cluster.lease())
+        self._allocation = self._stack.enter_context(self._cluster.allocation())
         self._store_reading: tuple[float, float] = -_STORE_READING_SECONDS, 0.0
 
     def nodes(self) -> list[Node]:
@@ -56,7 +56,7 @@ class RayBackend(Backend):
 
     @property
     def queued(self) -> bool:
-        return self._cluster.is_queued(self._lease)
+        return self._cluster.is_queued(self._allocation)
 
     def wait_for_capacity(self, demand: ResourceDemand) -> None:
         self.allot(demand, [])
@@ -66,17 +66,17 @@ class RayBackend(Backend):
 
     def start(self, data: Dataset) -> None:
         self._cluster.connect()
-        self._cluster.store_data(self._lease, data)
+        self._cluster.store_data(self._allocation, data)
 
     def close(self) -> None:
         self._stack.close()
 
     def allot(self, demand: ResourceDemand, servers: Sequence[ActorSpec]) -> list[ActorSpec]:
-        return self._cluster.allot(self._lease, demand, servers)
+        return self._cluster.allot(self._allocation, demand, servers)
 
     def spawn(self, spec: ActorSpec, worker: type[Hosted]) -> Actor:
         actor = self._cluster.acquire(spec)
-        actor.load.remote(worker, self._settings, self._lease.data, ray.get_runtime_context().get_node_id())
+        actor.load.remote(worker, self._settings, self._allocation.data, ray.get_runtime_context().get_node_id())
         return actor
 
     def release(self, actor: Actor) -> None:
@@ -121,7 +121,7 @@ class RayBackend(Backend):
         self._cluster.avoid_gpu(spec)
 
     def request(self, demand: ResourceDemand) -> None:
-        self._cluster.request(self._lease, demand)
+        self._cluster.request(self._allocation, demand)
 
     def store_bytes(self) -> float | None:
         if time.monotonic() - self._store_reading[0] >= _STORE_READING_SECONDS:

@@ -25,7 +25,7 @@ _IDLE_DATA_SHARE = 0.25  # of one node's object store, for data sets that no run
 
 
 @dataclass(eq=False)
-class Lease:
+class Allocation:
     """What one run wants of the cluster, and what it holds."""
 
     demand: ResourceDemand | None = None
@@ -47,7 +47,7 @@ class Cluster:
         self._engines, self._address = engines, engines[0].address
         self._private = not (self._address or in_job() or ray.is_initialized())
         self._connection: ExitStack | None = None
-        self._leases: list[Lease] = []  # the oldest first
+        self._allocations: list[Allocation] = []  # the oldest first
         self._busy: dict[Actor, ActorSpec] = {}
         self._idle: dict[Actor, tuple[ActorSpec, float]] = {}  # each with the time at which it became so
         self.reused: set[Actor] = set()  # those that have been idle
@@ -112,39 +112,41 @@ class Cluster:
         return self._survey.result(timeout)
 
     @contextmanager
-    def lease(self) -> Iterator[Lease]:
-        """A run's lease, which ends with the block."""
-        lease = Lease()
-        self._leases.append(lease)
+    def allocation(self) -> Iterator[Allocation]:
+        """A run's allocation, which ends with the block."""
+        allocation = Allocation()
+        self._allocations.append(allocation)
         try:
-            yield lease
+            yield allocation
         finally:
-            self._leases.remove(lease)
+            self._allocations.remove(allocation)
             self._ask_autoscaler()
 
-    def request(self, lease: Lease, demand: ResourceDemand) -> None:
+    def request(self, allocation: Allocation, demand: ResourceDemand) -> None:
         """Notes what the run could use, and tells any autoscaler."""
-        lease.demand = demand
+        allocation.demand = demand
         self._ask_autoscaler()
 
-    def allot(self, lease: Lease, demand: ResourceDemand, servers: Sequence[ActorSpec]) -> list[ActorSpec]:
+    def allot(self, allocation: Allocation, demand: ResourceDemand, servers: Sequence[ActorSpec]) -> list[ActorSpec]:
         """Gives the run as much of its demand as other runs leave, and ends the idle actors that are in the way."""
         nodes = self.nodes()
-        older = self._leases[: self._leases.index(lease)]
+        older = self._allocations[: self._allocations.index(allocation)]
         # A run that has lost its node comes before one that has not begun.
-        if lease.begun or all(other.is_served for other in older if other.begun):
-            lease.specs = self._specs(lease, demand, servers, nodes)
-            lease.begun |= lease.is_served
+        if allocation.begun or all(other.is_served for other in older if other.begun):
+            allocation.specs = self._specs(allocation, demand, servers, nodes)
+            allocation.begun |= allocation.is_served
         self._end_idle_actors(nodes)
         if self._connection:
-            in_use = [*self._leased(), *self._busy.values(), *(spec for spec, _ in self._idle.values())]
+            in_use = [*self._allocated(), *self._busy.values(), *(spec for spec, _ in self._idle.values())]
             self._reservations.keep_only({spec.device for spec in in_use}, {node.id for node in nodes})
-        return lease.specs
+        return allocation.specs
 
-    def is_queued(self, lease: Lease) -> bool:
+    def is_queued(self, allocation: Allocation) -> bool:
         """Whether this run lacks room while others are under way, or come before it."""
-        others = [other for other in self._leases if other is not lease]
-        return not lease.is_served and any(other.is_served or (other.begun and not lease.begun) for other in others)
+        others = [other for other in self._allocations if other is not allocation]
+        return not allocation.is_served and any(
+            other.is_served or (other.begun and not allocation.begun) for other in others
+        )
 
     def avoid_gpu(self, spec: ActorSpec) -> None:
         """Notes that this actor's GPU has failed, and ends the idle actors on it."""
@@ -177,14 +179,16 @@ class Cluster:
         self.reused.discard(actor)
         ray.kill(actor)
 
-    def store_data(self, lease: Lease, data: Dataset) -> None:
-        """Gives the lease the object store's one copy of this data set."""
+    def store_data(self, allocation: Allocation, data: Dataset) -> None:
+        """Gives the allocation the object store's one copy of this data set."""
         one_machine = self._private or not (self._address or in_job() or len(self.nodes()) > 1)
         key, size = f"{data.identity} {one_machine}", data.nbytes + (data.base.nbytes if data.base else 0)
         stored = self._data.pop(key, None) or (ray.put(data if one_machine else data.in_memory()), size)
         self._data[key] = stored
-        lease.data = stored[0]
-        idle = [key for key, (handle, _) in self._data.items() if all(handle != other.data for other in self._leases)]
+        allocation.data = stored[0]
+        idle = [
+            key for key, (handle, _) in self._data.items() if all(handle != other.data for other in self._allocations)
+        ]
         while idle and sum(self._data[key][1] for key in idle) > _IDLE_DATA_SHARE * self._smallest_store():
             del self._data[idle.pop(0)]
 
@@ -197,32 +201,39 @@ class Cluster:
         """A private Ray's one node. It lists only the GPUs that torch can use."""
         return Node("this machine", private_cpus(self._engines), self._local_gpus.count, has_driver=True, cuda=True)
 
-    def _leased(self, but: Lease | None = None) -> list[ActorSpec]:
-        return [spec for lease in self._leases if lease is not but for spec in lease.specs]
+    def _allocated(self, but: Allocation | None = None) -> list[ActorSpec]:
+        return [spec for allocation in self._allocations if allocation is not but for spec in allocation.specs]
 
     def _specs(
-        self, lease: Lease, demand: ResourceDemand, servers: Sequence[ActorSpec], nodes: list[Node]
+        self, allocation: Allocation, demand: ResourceDemand, servers: Sequence[ActorSpec], nodes: list[Node]
     ) -> list[ActorSpec]:
         gpus = {(node.id, gpu) for node in nodes for gpu in range(demand.gpus_of(node))} if demand.gpu else set()
         taken, failed = self._reservations.taken(), self._reservations.failed()
         # A GPU that has failed is better than none, and so is the part of one that other work leaves.
         avoided = next((some for some in (taken | failed, taken) if gpus - some), set())
-        specs = place(demand, nodes, others=self._leased(but=lease), held=lease.specs, servers=servers, avoided=avoided)
+        specs = place(
+            demand,
+            nodes,
+            others=self._allocated(but=allocation),
+            held=allocation.specs,
+            servers=servers,
+            avoided=avoided,
+        )
         return [
             replace(spec, reserved=False) if spec.device in taken and spec not in servers else spec for spec in specs
         ]
 
     def _end_idle_actors(self, nodes: list[Node]) -> None:
         """Ends the idle actors whose room a run needs, whose node has gone, or that have long been idle."""
-        cpus, leased = {node.id: node.cpus for node in nodes}, Counter(self._leased())
-        unfilled = leased - Counter(self._busy.values())
+        cpus, allocated = {node.id: node.cpus for node in nodes}, Counter(self._allocated())
+        unfilled = allocated - Counter(self._busy.values())
         spare = []
         for actor, (spec, since) in self._idle.items():
             if unfilled[spec]:
                 unfilled[spec] -= 1
             else:
                 spare.append((actor, spec, since))
-        used = use_of([*(leased | Counter(self._busy.values())).elements(), *(spec for _, spec, _ in spare)])
+        used = use_of([*(allocated | Counter(self._busy.values())).elements(), *(spec for _, spec, _ in spare)])
         for actor, spec, since in spare:
             whole = cpus.get(spec.node, 0) if spec.gpu is None else GPU_STEPS
             # One that holds part of a GPU without a reservation keeps Ray from granting any.
@@ -233,7 +244,7 @@ class Cluster:
 
     def _ask_autoscaler(self) -> None:
         """Asks for the sum of all runs' demands, since Ray keeps one request for the whole cluster."""
-        wanted = bundles([lease.demand for lease in self._leases if lease.demand])
+        wanted = bundles([allocation.demand for allocation in self._allocations if allocation.demand])
         if not self._private and wanted != self._requested:
             self._requested = wanted
             request_resources(bundles=wanted)

@@ -104,9 +104,9 @@ def results(folder):
 
 def wait_until(condition, seconds=180):
     deadline = time.monotonic() + seconds
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "gave up waiting"
-        time.sleep(0.05)
+    while (asked := time.monotonic()) and not (value := condition()):
+        assert asked < deadline, "gave up waiting"
+        time.sleep(min(0.05 + 5 * (time.monotonic() - asked), 0.5))  # asking must not take a core from what is awaited
     return value
 
 

@@ -3,6 +3,7 @@
 import difflib
 import re
 from collections.abc import Iterable
+from functools import lru_cache
 
 
 def match(typed: str, known: Iterable[str]) -> str | None:
@@ -19,5 +20,6 @@ def suggest(typed: str, known: Iterable[str]) -> str:
     return f"Choose from: {', '.join(sorted(by_spelling.values()))}."
 
 
+@lru_cache(4096)
 def _plain(name: str) -> str:
     return re.sub(r"[-_\s]", "", name).lower()

@@ -44,7 +44,8 @@ class Kind:
 
     def first_name(self, name: str) -> str:
         """The first name of this name's class. An alias is spelled so, and runs under either then compare equal."""
-        return next(first for first, place in self._entries().items() if place == self._entries()[name])
+        entries = self._entries()
+        return next(first for first, place in entries.items() if place == entries[name])
 
     def _entries(self) -> Mapping[str, str]:
         entries: Mapping[str, str] = pkgutil.resolve_name(self.catalogue)

@@ -4,7 +4,6 @@ from fedsim.config.registry import KINDS
 from fedsim.config.schema import Experiment
 from fedsim.config.validation import choose
 from fedsim.errors import BadInput
-from fedsim.models.base import Model
 from fedsim.tasks.inputs import Inputs
 
 
@@ -21,10 +20,8 @@ def with_default_model(settings: Experiment, inputs: Inputs) -> Experiment:
             f"model: the inputs are of type {inputs.dtype}. If they are token ids, name bag, cnn1d, lstm or "
             "transformer. If they are measurements, save them as floats."
         )
-    name, given = "lstm" if inputs.per_position else "bag", model.model_dump(exclude_unset=True)
-    if own := sorted(given.keys() - Model.model_fields.keys()):  # they were read as the MLP's
-        raise BadInput(
-            f"model.{own[0]}: name the model that it is for. For this data the default is model.name={name}."
-        )
-    chosen = choose(KINDS["models"], given | {"name": name})
+    given = model.model_dump(exclude_unset=True)
+    if inputs.per_position and len(given.get("hidden", ())) == 1:  # the MLP's options have made a list of the number
+        (given["hidden"],) = given["hidden"]
+    chosen = choose(KINDS["models"], given | {"name": "lstm" if inputs.per_position else "bag"})
     return settings.model_copy(update={"model": chosen})

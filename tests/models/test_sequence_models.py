@@ -6,6 +6,7 @@ from support import tiny
 from torch.nn import functional as F
 
 from fedsim.engine.workers.flops import FlopCounter
+from fedsim.config.validation import validate
 from fedsim.errors import BadInput
 from fedsim.models.attention import SelfAttention, Sinusoids
 from fedsim.models.base import classified, features
@@ -144,11 +145,10 @@ def test_the_default_model_suits_the_data_and_a_named_one_stays(inputs, name):
     assert with_default_model(tiny("model.name=mlp"), inputs).model.name == "mlp"
 
 
-@pytest.mark.parametrize("hidden", ["64", "[200, 200]"])
-def test_an_option_needs_its_models_name_where_the_default_is_not_the_mlp(hidden):
-    with pytest.raises(BadInput, match=r"model\.hidden: name the model .* model\.name=lstm"):
-        with_default_model(tiny("model=null", f"model.hidden={hidden}"), NEXT)
-    assert with_default_model(tiny("model=null", "model.stages=[stage1]"), NEXT).model.stages == ("stage1",)
+def test_the_default_model_gets_the_options_that_were_given_even_where_they_are_the_mlps_defaults():
+    assert with_default_model(validate({"model": {"hidden": 64}}), NEXT).model.hidden == 64
+    with pytest.raises(BadInput, match=r"model\.hidden: bag has no such option"):
+        with_default_model(validate({"model": {"hidden": [200, 200]}}), TEXT)
 
 
 @pytest.mark.parametrize("name", ["bag", "cnn1d", "lstm", "transformer"])

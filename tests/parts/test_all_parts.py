@@ -14,7 +14,7 @@ PARTS = sorted(
     - {(key, KIND_AT[key].default) for key in SECTIONS}
 )
 SMALL = (
-    *("data={train_limit: 240, test_limit: 16}", "clients={count: 8, per_round: 7}", "partition=iid"),
+    *("data={train_limit: 240, test_limit: 16, image_size: 16}", "clients={count: 8, per_round: 7}", "partition=iid"),
     *("model=lenet", "local={batch_size: 8, steps: 1}", "eval.every=3"),
 )
 # What a rule has nothing to go by without, or what brings its later stage within three rounds.

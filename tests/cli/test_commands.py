@@ -31,6 +31,15 @@ def test_help_and_version_import_nothing_heavy():
         assert not imported & {"torch", "ray", "numpy", "fedsim.config"}
 
 
+def test_the_demo_imports_no_library_that_it_does_not_use(tmp_path):
+    demo = "run", "rounds=1", "data={train_limit: 200, test_limit: 20}", "partition=iid", "distill.samples=16"
+    command = [sys.executable, "-X", "importtime", *FEDSIM[1:], *demo, "engine.backend=inline", "--out", tmp_path]
+    ran = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in ran.stderr.splitlines()}
+    assert "torch.nn" in imported
+    assert not imported & {"matplotlib", "opacus", "ray", "scipy", "sympy", "torch._dynamo", "torchvision"}
+
+
 def test_run_reports_on_stdout_and_progresses_on_stderr(tmp_path):
     ran = command("run", tiny_file(tmp_path), "rounds=2", cwd=tmp_path)
     (folder,) = (tmp_path / "runs").iterdir()

@@ -5,8 +5,8 @@ import torch
 from support import tiny
 from torch.nn import functional as F
 
-from fedsim.engine.workers.flops import FlopCounter
 from fedsim.config.validation import validate
+from fedsim.engine.workers.flops import FlopCounter
 from fedsim.errors import BadInput
 from fedsim.models.attention import SelfAttention, Sinusoids
 from fedsim.models.base import classified, features

@@ -8,9 +8,6 @@ from importlib import import_module
 from typing import Any
 from unittest.mock import patch
 
-from scipy.optimize import brentq
-from scipy.special import log_ndtr, ndtr
-
 _ORDERS = (*(1 + tenths / 10 for tenths in range(1, 100)), *range(11, 64), 128, 256, 512, 1024)
 # Fractional orders are slow to compute, so a search leaves most out. That can only overstate epsilon.
 _SEARCH_ORDERS = tuple(order for order in _ORDERS if order >= 1.4 and round(10 * order) % (2 if order < 6 else 10) == 0)
@@ -49,12 +46,16 @@ def gaussian_epsilon(noise: float, delta: float) -> float:
 
 def _gaussian_delta(spent: float, noise: float) -> float:
     """The exact delta at this epsilon: Theorem 8 of Balle and Wang (2018)."""
+    from scipy.special import log_ndtr, ndtr  # slow to import, and a run without privacy loads this module too
+
     half, shift = 0.5 / noise, spent * noise
     return float(ndtr(half - shift) - math.exp(spent + log_ndtr(-half - shift)))
 
 
 def _least(excess: Callable[[float], float], tolerance: float) -> float:
     """The least positive number at which a falling function is at most 0. It errs upwards, by a relative tolerance."""
+    from scipy.optimize import brentq
+
     of_log = cache(lambda log: excess(math.exp(log)))
     high = 0
     while of_log(high) > 0:

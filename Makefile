@@ -15,13 +15,14 @@ demo: setup
 	$(BIN)/fedsim run
 
 # The tests start over a hundred processes, and without bytecode each would compile fedsim anew.
-PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 2 --dist loadgroup
+PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --dist loadgroup
 
 quick: setup
-	$(PYTEST) -m 'not ray'
+	$(PYTEST) --numprocesses auto --maxprocesses 8 -m 'not ray'
 
+# Each test that starts Ray has several processes of its own.
 test: setup
-	$(PYTEST)
+	$(PYTEST) --numprocesses 2
 
 # An S3 server, without which the tests of object stores are skipped.
 s3-server: setup

@@ -46,6 +46,7 @@ def test_a_crash_at_any_write_resumes_to_the_same_bits(undisturbed, tmp_path, mo
 
     with monkeypatch.context() as patch:
         patch.setattr(os, "replace", copying(os.replace))
+        patch.setattr(os, "rename", copying(os.rename))
         patch.setattr(os, "unlink", copying(os.unlink))
         run(tmp_path / "run", *METHOD, "rounds=3")
     assert len(images) > 30

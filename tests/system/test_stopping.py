@@ -23,6 +23,8 @@ from support import (
     wait_until,
 )
 
+from fedsim.engine.runtime.ray.session import private_ray
+
 pytestmark = pytest.mark.ray
 
 SETTINGS = f"algorithm.name={plugin('methods.py:Remembering')}", "rounds=12"
@@ -97,6 +99,23 @@ def test_a_signal_while_ray_starts_leaves_no_process(tmp_path):
             kill_family(process.pid)
     assert process.returncode == 130 and last_words == "Interrupted.\n"
     assert not alive(family) and not (tmp_path / "run").exists()
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_that_meets_a_finaliser_while_ray_starts_is_not_lost(stop, monkeypatch):
+    class Finalised:
+        def __del__(self):
+            signal.raise_signal(stop)
+
+    monkeypatch.setattr("ray.init", lambda **_: Finalised() and None)
+    before = signal.signal(stop, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt), private_ray(cpus=1, gpus=0):
+            pass
+        assert signal.getsignal(stop) is signal.default_int_handler
+    finally:
+        signal.signal(stop, before)
 
 
 def test_bad_data_ends_the_ray_that_was_started_early_and_makes_no_folder(tmp_path):

@@ -13,7 +13,7 @@ import socket
 import tempfile
 import threading
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -187,12 +187,40 @@ def _init(**options: Any) -> None:
     with (
         patch.object(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False),
         patch.object(utils, "set_sigterm_handler"),
+        _losing_no_signal() if on_main_thread else nullcontext(),
     ):
         try:
             ray.init(logging_level=logging.ERROR, **options)
         finally:
             if on_main_thread and handler is not None:
                 signal.signal(signal.SIGTERM, handler)  # Ray's C++ core installs its own
+
+
+@contextmanager
+def _losing_no_signal() -> Iterator[None]:
+    """Raises afterwards what a handler of SIGINT or SIGTERM raised within the block, if the block dropped that.
+
+    Python drops what is raised inside a finaliser, and Ray's start runs many.
+    """
+    handlers: dict[int, Any] = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    raised: list[BaseException] = []
+
+    def noting(number: int, frame: object) -> None:
+        try:
+            handlers[number](number, frame)
+        except BaseException as error:
+            raised.append(error)
+            raise
+
+    for number in [number for number, handler in handlers.items() if callable(handler)]:
+        signal.signal(number, noting)
+    try:
+        yield
+    finally:
+        for number in [number for number in handlers if signal.getsignal(number) is noting]:
+            signal.signal(number, handlers[number])
+    if raised:
+        raise raised[0]
 
 
 @contextmanager

@@ -32,7 +32,8 @@ class SequentialExecutor(Executor):
         self._optimizers: dict[Variant, Optimizer] = {}
         self._full_batch_loss = _compiled(loss) if workspace.settings.engine.compile else loss
         settings = workspace.settings
-        # The two shortcuts below rest on how a built-in model's gradients come about on a CPU.
+        # The two shortcuts below rest on how a built-in model's gradients come about on a CPU. On a GPU, adding sparse
+        # rows that repeat is not deterministic without a sort, and a user's layers may not expect sparse gradients.
         is_known = (
             workspace.device.type == "cpu"
             and not settings.engine.compile
